@@ -1,0 +1,117 @@
+"""One check: the order of the stages, and the time budget."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from nbguard import compat, interception
+from nbguard.errors import CannotRehearse
+from nbguard.evidence import Evidence
+from nbguard.evidence.setup import Tail
+from nbguard.inspection import checkpoint, failures, setup
+from nbguard.isolation import process
+from nbguard.isolation.interrupts import Clock
+from nbguard.isolation.sandbox import Sandbox, release_memory
+from nbguard.isolation.scratch import Scratch
+from nbguard.options import Options
+from nbguard.rehearsal.loop import Call, Rehearsal
+from nbguard.rehearsal.recorder import Recorder
+from nbguard.rehearsal.survey import one_shot_streams_read_ahead
+from nbguard.report import assembly, redaction
+from nbguard.report.model import Report
+
+
+@dataclass
+class Request:
+    trainer: Any
+    options: Options
+    namespace: Mapping[str, Any]
+    call: Call = field(default_factory=Call)
+    tail: Tail = field(default_factory=Tail)
+    show: Callable[[Report], None] = lambda report: None
+
+
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C, passed on once everything is back in place."""
+
+    def __init__(self, report: Report) -> None:
+        super().__init__()
+        self.report = report
+
+    def _render_traceback_(self) -> list[str]:
+        return ["KeyboardInterrupt: the check was stopped"]
+
+
+def run_check(request: Request) -> Report:
+    evidence, clock = Evidence(), Clock(request.options.budget)
+    secrets = redaction.secrets_in(vars(request.trainer.args)) | redaction.secrets_in(request.namespace)
+
+    def show_progress(stage: str, detail: str) -> None:
+        request.show(assembly.in_progress(evidence, stage, detail))
+
+    stopped = ""
+    with clock.handling_signals(), interception.suspended():
+        try:
+            with contextlib.ExitStack() as stack:
+                scratch = Scratch()
+                stack.callback(scratch.remove)
+                _gather(request, Recorder(evidence, request.options, clock, scratch, show_progress))
+        except (CannotRehearse, KeyboardInterrupt) as stop:
+            stopped = str(stop) or "interrupted"
+        except Exception as error:
+            stopped = f"nbguard failed with {failures.capture(error, 'setup').error}. That is no fault of your run"
+            evidence.gaps.append(stopped)
+        release_memory()
+        report = assembly.assemble(evidence, request.options, stopped, secrets)
+        report.versions, report.seconds = compat.versions(), clock.elapsed
+    if clock.interrupted or stopped == "interrupted":
+        raise Interrupted(report)
+    return report
+
+
+def _gather(request: Request, recorder: Recorder) -> None:
+    trainer = request.trainer
+    with process.silence(), process.settings(), process.random_states(trainer.args.device):
+        with recorder.in_stage("setup"):
+            tokenizer = _inspect(request, recorder)
+        with one_shot_streams_read_ahead(trainer, recorder):
+            sandbox = Sandbox(trainer, recorder.scratch, recorder.evidence.restore)
+            with sandbox.entered(tokenizer, request.call.args, request.call.kwargs), recorder.clock.stoppable():
+                Rehearsal(trainer, tokenizer, recorder, sandbox).run(request.call)
+
+
+def _inspect(request: Request, recorder: Recorder) -> Any:
+    """Gives the tokenizer, if there is one."""
+    trainer, evidence = request.trainer, recorder.evidence
+    evidence.arguments = setup.plain_arguments(trainer.args)
+    variable, tokenizer = setup.find_tokenizer(trainer, request.namespace)
+    with recorder.optional("the model"):
+        evidence.model = setup.read_model(trainer)
+    with recorder.optional("the tokenizer"):
+        evidence.tokenizer = None if tokenizer is None else setup.read_tokenizer(variable, tokenizer)
+    with recorder.optional("the notebook's variables"):
+        evidence.notebook = setup.read_notebook(trainer, request.namespace)
+    evidence.tail = request.tail
+    evidence.gaps += filter(None, [request.tail.gap])
+    evidence.output_problem = setup.output_problem(trainer.args.output_dir)
+    if resume := request.call.resume:
+        evidence.resume_asked = True
+        with recorder.optional("the checkpoint to resume from"):
+            tensors = trainer.model.state_dict().items()
+            shapes = {name: tuple(t.shape) for name, t in tensors if torch.is_tensor(t) and t.numel()}
+            evidence.resume_from = checkpoint.read_for_resuming(resume, trainer.args.output_dir, shapes)
+    return tokenizer
+
+
+def report_on(error: BaseException, options: Options, namespace: Mapping[str, Any]) -> Report:
+    """The report for an exception that came from the notebook itself, not from a rehearsal."""
+    evidence = Evidence(failures=[failures.capture(error, "setup", "the cell")], reached={"setup": 0.0})
+    report = assembly.assemble(evidence, options, "the cell stopped before it", redaction.secrets_in(namespace))
+    report.versions = compat.versions() if "transformers" in sys.modules else {}
+    return report

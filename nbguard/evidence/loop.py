@@ -1,0 +1,111 @@
+"""What the rehearsal of the loop showed."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from nbguard.evidence.failures import Batch, Value
+from nbguard.report.model import Place
+
+
+@dataclass
+class Run:
+    """The real run's schedule, in optimizer steps."""
+
+    total: int
+    accumulation: int = 1
+    per_epoch: int | None = None
+    start: int = 0
+    first_log: int | None = None
+    first_evaluation: int | None = None
+    first_save: int | None = None
+    evaluations: int = 0
+    saves: int = 0
+
+
+@dataclass
+class MicroStep:
+    batch: Batch | None
+    seconds: float
+    loss: float | None = None  # None where it raised
+
+
+@dataclass
+class LossForm:
+    fault: str  # softmax, sigmoid, not-log or broadcast
+    function: str
+    shapes: tuple[tuple[int, ...], tuple[int, ...]]
+    place: Place | None
+
+
+@dataclass
+class Learning:
+    steps: int = 0
+    micro_steps: list[MicroStep] = field(default_factory=list)
+    optimizer_seconds: list[float] = field(default_factory=list)
+    optimizer: str = ""
+    has_scaler: bool = False
+    sizes: dict[str, int] = field(default_factory=dict)  # of the trainable parameters, in the model's order
+    outside_optimizer: list[str] = field(default_factory=list)
+    strangers_in_optimizer: int = 0
+    strangers_device: str = ""
+    without_gradient: list[str] = field(default_factory=list)
+    cut_off: list[str] = field(default_factory=list)  # those of them whose module did run with gradients on
+    unregistered: list[str] = field(default_factory=list)
+    reentrant_checkpointing: bool = False
+    bad_gradients: list[str] = field(default_factory=list)
+    bad_gradient_batches: list[Batch] = field(default_factory=list)
+    bad_weights: list[str] = field(default_factory=list)
+    has_signal: bool = False  # some gradient was not zero at a rate above zero
+    has_moved: bool | None = None
+    rounded_away: float = 0.0  # share of half-precision weights that a step at the peak rate cannot change
+    accumulation_ratios: tuple[float, float] | None = None  # loss and gradient, accumulated against whole
+    loss_forms: list[LossForm] = field(default_factory=list)
+    rates: list[tuple[int, float]] = field(default_factory=list)
+    scheduler: str = ""
+    warmup: int = 0
+    devices: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass
+class Evaluation:
+    batches: list[tuple[Batch | None, float]] = field(default_factory=list)  # with seconds
+    total_batches: int = 0
+    is_whole: bool = True
+    not_finite: list[Batch] = field(default_factory=list)
+    gave_labels: bool = False
+    rows_lost: tuple[int, int] | None = None  # a batch's rows, and the predictions that came out of it
+    metric_called: bool = False
+    metric_rows: int = 0
+    metric_seconds: float = 0.0  # scaled to the whole set
+    predictions: Value | None = None
+    labels: Value | None = None
+    probes: list[str] = field(default_factory=list)
+    results: dict[str, float | None] = field(default_factory=dict)
+    good_results: dict[str, float] = field(default_factory=dict)  # for nearly perfect predictions
+    poor_results: dict[str, float] = field(default_factory=dict)
+    not_json: dict[str, Value] = field(default_factory=dict)
+    generation_limit: int | None = None
+    generation_limit_is_default: bool = False
+    gathered_bytes: int = 0
+
+
+@dataclass
+class Reload:
+    method: str
+    error: str = ""
+    missing: list[str] = field(default_factory=list)  # get fresh random values
+    unexpected: list[str] = field(default_factory=list)
+    different: list[str] = field(default_factory=list)
+    output_difference: float | None = None
+    tokenizer_problem: str = ""
+
+
+@dataclass
+class Restore:
+    done: bool = False
+    problems: list[str] = field(default_factory=list)
+    escapes: list[str] = field(default_factory=list)
+    files: int = 0
+    backup_in_memory: int = 0
+    backup_on_disk: int = 0

@@ -1,0 +1,106 @@
+"""What can be read from the Trainer, the notebook and the disk before anything runs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from nbguard.report.model import Place
+
+
+@dataclass
+class Model:
+    name: str = "model"
+    task: str = "other"  # causal, seq2seq, masked, tokens, classification or other
+    is_pretrained: bool = False
+    is_peft: bool = False
+    vocabulary: int | None = None
+    positions: int | None = None
+    declared_positions: int | None = None
+    classes: int | None = None
+    problem_type: str | None = None
+    forward_arguments: list[str] = field(default_factory=list)
+    label_names: list[str] = field(default_factory=list)
+    end_ids: list[int] = field(default_factory=list)
+    parameters: int = 0
+    trainable: int = 0
+    trainable_dtypes: list[str] = field(default_factory=list)
+    has_own_loss: bool = False
+    is_compiled: bool = False
+    compiled_parts: list[str] = field(default_factory=list)
+    trainer_class: str = "Trainer"
+    collator: str = ""
+    has_metric: bool = False
+    has_trained: bool = False
+    optimizer_given: bool = False
+    optimizer_rate: float | None = None  # of an optimizer that is there before `train()`
+    saves_tokenizer: bool = False
+
+
+@dataclass
+class Tokenizer:
+    size: int
+    pad: int | None = None
+    end: int | None = None
+    start: int | None = None
+    unknown: int | None = None
+    special: list[int] = field(default_factory=list)
+    pads_left: bool = False
+    variable: str = "tokenizer"
+    size_before_additions: int = 0
+
+
+@dataclass
+class Notebook:
+    trainer: str = "trainer"
+    drifted: list[str] = field(default_factory=list)  # variables that now name another object than the Trainer's
+    drifted_arguments: dict[str, tuple[object, object]] = field(default_factory=dict)  # the Trainer's, the notebook's
+
+
+@dataclass
+class TailCall:
+    """A method of the Trainer, the model or a tokenizer, called after `train()`."""
+
+    role: str
+    method: str
+    place: Place
+
+
+@dataclass
+class Missing:
+    name: str
+    place: Place
+    owner: str = ""  # the type that lacks the attribute, or nothing for a variable
+    role: str = ""
+    close: str = ""
+
+
+@dataclass
+class Tail:
+    """The `train()` call, and the lines after it."""
+
+    place: Place | None = None
+    gap: str = ""
+    calls: list[TailCall] = field(default_factory=list)
+    missing: list[Missing] = field(default_factory=list)
+
+    def call(self, role: str, *methods: str) -> TailCall | None:
+        return next((call for call in self.calls if call.role == role and call.method in methods), None)
+
+
+@dataclass
+class Checkpoint:
+    path: str
+    exists: bool = True
+    is_file: bool = False
+    files: dict[str, int] = field(default_factory=dict)  # name: bytes
+    tensors: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    damaged: dict[str, str] = field(default_factory=dict)  # name: how
+    has_weights: bool = False
+    is_adapter: bool = False
+    has_vocabulary: bool = False
+    reads_text: bool = False
+    has_zero_shards: bool = False
+    missing_for_resume: list[str] = field(default_factory=list)
+    step: int | None = None
+    whole_alternative: str = ""
+    misfits: list[str] = field(default_factory=list)  # tensors that the live model cannot take

@@ -1,0 +1,1 @@
+"""Gathers evidence without running the model."""

@@ -1,0 +1,196 @@
+"""Undoes what the user's code does to files outside the scratch folder.
+
+Python's audit events announce each write before it happens, so the original can be kept first. The writes stay real:
+a callback can read back what it wrote.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import shutil
+import stat
+import sys
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from nbguard import compat, sources
+from nbguard.errors import CannotRehearse
+from nbguard.isolation.scratch import Scratch
+from nbguard.patching import replaced
+
+WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
+CACHE_VARIABLES = ("HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "TORCH_HOME", "TORCH_EXTENSIONS_DIR", "NLTK_DATA")
+CACHE_FOLDERS = {"__pycache__", ".triton", "nltk_data"}
+
+_active: list[Journal] = []
+
+
+@functools.cache
+def _install_hook() -> None:
+    """An audit hook cannot be removed, so there is one for the kernel's life, and it is idle between checks."""
+
+    def hook(event: str, arguments: tuple[Any, ...]) -> None:
+        if _active and event in Journal.EVENTS:
+            _active[-1].on_event(event, arguments)
+
+    sys.addaudithook(hook)
+
+
+def _resolve(path: Any, folder_descriptor: int | None = None, follow: bool = False) -> Path:
+    name = os.fsdecode(path)
+    if folder_descriptor is not None and folder_descriptor >= 0:
+        name = os.path.join(compat.path_of_descriptor(folder_descriptor), name)
+    absolute = Path(os.path.abspath(name))
+    return absolute.resolve() if follow else absolute.parent.resolve() / absolute.name
+
+
+class Journal:
+    # event: the places of the paths that it changes, each with the place of its folder descriptor
+    CHANGES: dict[str, list[tuple[int, int | None]]] = {
+        "os.mkdir": [(0, 2)],
+        "os.remove": [(0, 1)],
+        "os.rmdir": [(0, 1)],
+        "os.rename": [(0, 2), (1, 3)],
+        "os.symlink": [(1, 2)],
+        "os.link": [(1, 3)],
+        "os.truncate": [(0, None)],
+        "os.chmod": [(0, 2)],
+    }
+    ESCAPES = {"subprocess.Popen": "ran the program", "os.system": "ran the command", "sqlite3.connect": "opened"}
+    EVENTS = {*CHANGES, *ESCAPES, "open", "socket.connect", "tempfile.mkstemp", "tempfile.mkdtemp"}
+
+    def __init__(self, scratch: Scratch) -> None:
+        self._scratch = scratch
+        self._undo: dict[Path, Callable[[], object]] = {}
+        caches = [Path.home() / ".cache", *filter(None, map(os.environ.get, CACHE_VARIABLES))]
+        self._exempt = {scratch.path, Path("/dev"), Path("/proc"), *(Path(cache).resolve() for cache in caches)}
+        self._exempt -= {Path.cwd(), *Path.cwd().parents}
+        self._pid = os.getpid()
+        self._bystanders = {thread.ident for thread in threading.enumerate()} - {threading.get_ident()}
+        self._busy = threading.local()
+        self.escapes: dict[str, None] = {}
+
+    @property
+    def paths(self) -> list[Path]:
+        return list(self._undo)
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        _install_hook()
+        with contextlib.ExitStack() as stack:
+            for owner, name, paths in compat.native_writers():
+                stack.enter_context(replaced(owner, name, self._announced(getattr(owner, name), paths)))
+            _active.append(self)
+            stack.callback(_active.remove, self)
+            yield
+
+    def _announced(self, writer: Callable[..., Any], paths: Callable[..., list[Any]]) -> Callable[..., Any]:
+        def passing_on(*args: Any, **kwargs: Any) -> Any:
+            for path in paths(*args, **kwargs):
+                self.on_event("open", (path, "w", os.O_WRONLY))
+            return writer(*args, **kwargs)
+
+        return passing_on
+
+    def on_event(self, event: str, arguments: tuple[Any, ...]) -> None:
+        if threading.get_ident() in self._bystanders or os.getpid() != self._pid or getattr(self._busy, "now", False):
+            return
+        self._busy.now = True
+        try:
+            self._handle(event, arguments)
+        finally:
+            self._busy.now = False
+
+    def _handle(self, event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "open":
+            if arguments[2] & WRITING and isinstance(arguments[0], str | bytes | os.PathLike):
+                self._keep(_resolve(arguments[0], follow=True))
+        elif event in self.CHANGES:
+            for position, descriptor in self.CHANGES[event]:
+                if not isinstance(arguments[position], int):
+                    path = _resolve(arguments[position], None if descriptor is None else arguments[descriptor])
+                    if not (event == "os.mkdir" and path.exists()):
+                        self._keep(path, with_contents=event == "os.rename")
+        elif event.startswith("tempfile."):
+            if (path := _resolve(arguments[0])).parent == Path(tempfile.gettempdir()).resolve():
+                self._exempt.add(path)  # whoever made it may still need it, as multiprocessing does
+        elif sources.current_user_place():
+            if event == "socket.connect":
+                self.escapes["opened a network connection"] = None
+            elif arguments[0] != ":memory:":
+                self.escapes[f"{self.ESCAPES[event]} `{os.fsdecode(arguments[0])}`"] = None
+
+    def _keep(self, path: Path, with_contents: bool = False) -> None:
+        if not self._exempt.isdisjoint([path, *path.parents]) or not CACHE_FOLDERS.isdisjoint(path.parts):
+            return
+        if any(part.startswith("torchinductor_") for part in path.parts):
+            return
+        if path not in self._undo:
+            try:
+                self._undo[path] = self._way_back(path)
+            except PermissionError:
+                return  # the user's own write is about to be refused as well
+            except OSError as error:
+                raise CannotRehearse(f"`{path}` was about to be changed and could not be kept ({error})") from error
+        if with_contents and path.is_dir() and not path.is_symlink():
+            for entry in path.iterdir():
+                self._keep(entry, with_contents=True)
+
+    def _way_back(self, path: Path) -> Callable[[], object]:
+        if not os.path.lexists(path) or any(self._is_new(folder) for folder in path.parents):
+            return functools.partial(_delete, path)
+        if path.is_symlink():
+            return functools.partial(_relink, path, os.readlink(path))
+        if path.is_dir():
+            return functools.partial(_remake_folder, path, stat.S_IMODE(path.stat().st_mode))
+        if not path.is_file():
+            return lambda: None
+        self._scratch.originals.mkdir(exist_ok=True)
+        copy = self._scratch.originals / f"{len(self._undo)}-{path.name}"
+        shutil.copy2(path, copy)
+        return functools.partial(_copy_back, copy, path)
+
+    def _is_new(self, path: Path) -> bool:
+        return getattr(self._undo.get(path), "func", None) is _delete
+
+    def restore(self) -> list[str]:
+        problems = []
+        for path in sorted(self._undo, key=lambda path: len(path.parts)):
+            try:
+                self._undo[path]()
+            except OSError as error:
+                self._scratch.keep_originals = True
+                problems.append(f"`{path}` could not be put back ({error}); see {self._scratch.originals}")
+        return problems
+
+
+def _delete(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    elif os.path.lexists(path):
+        path.unlink()
+
+
+def _relink(path: Path, target: str) -> None:
+    _delete(path)
+    path.symlink_to(target)
+
+
+def _remake_folder(path: Path, mode: int) -> None:
+    if not path.is_dir() or path.is_symlink():
+        _delete(path)
+        path.mkdir(parents=True)
+    if stat.S_IMODE(path.stat().st_mode) != mode:
+        path.chmod(mode)
+
+
+def _copy_back(copy: Path, path: Path) -> None:
+    if path.is_symlink() or path.is_dir():
+        _delete(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    shutil.copy2(copy, path)

@@ -1,0 +1,122 @@
+"""Finds the objects that a Trainer can reach: through attributes, containers, closures and the user's globals."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections import deque
+from collections.abc import Iterable, Iterator
+from types import BuiltinMethodType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+
+from nbguard import sources
+
+ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, range, torch.dtype, torch.device})
+BULK = 2000  # a longer container holds data rows, which are not entered one by one
+
+# Machinery with threads or peers of its own. Winding it back would break it.
+FOREIGN = (
+    *("IPython", "ipykernel", "ipywidgets", "traitlets", "comm", "zmq", "tornado", "google.colab", "_pytest"),
+    *("threading", "multiprocessing", "concurrent", "asyncio", "queue", "subprocess", "logging", "weakref", "os"),
+    *("socket", "ssl", "http", "httpx", "requests", "urllib3", "socketserver", "fsspec", "filelock", "tempfile"),
+    *("wandb", "mlflow", "comet_ml", "neptune", "clearml", "trackio", "swanlab", "optuna", "vllm"),
+    *("tensorboard", "tensorboardX", "torch.utils.tensorboard", "huggingface_hub.hf_api", "unittest.mock"),
+    *("matplotlib", "tqdm", "rich", "pandas", "pyarrow", "PIL", "pathlib", "enum", "datasets.table"),
+    *("torch._dynamo.config", "torch._inductor", "torch.distributed.distributed_c10d", "torch_xla.distributed"),
+    *("nbguard.isolation", "nbguard.rehearsal"),
+)
+
+
+@functools.cache
+def _is_foreign_module(module: str) -> bool:
+    return any(module == name or module.startswith(f"{name}.") for name in FOREIGN)
+
+
+def is_foreign(thing: object) -> bool:
+    return any(_is_foreign_module(str(cls.__module__)) for cls in type(thing).__mro__)
+
+
+def attributes(thing: object) -> dict[str, Any] | None:
+    """The instance dictionary, without running the object's own `__getattr__`."""
+    try:
+        found = object.__getattribute__(thing, "__dict__")
+    except AttributeError:
+        return None
+    return found if isinstance(found, dict) else None
+
+
+def slots(thing: object) -> list[MemberDescriptorType]:
+    classes = [cls for cls in type(thing).__mro__ if "__slots__" in vars(cls)]
+    return [slot for cls in classes for slot in vars(cls).values() if isinstance(slot, MemberDescriptorType)]
+
+
+def _entries(container: Any) -> Iterable[Any]:
+    if len(container) > BULK and not isinstance(next(iter(container)), torch.nn.Parameter | torch.nn.Module):
+        return ()
+    entries = [*dict.keys(container), *dict.values(container)] if isinstance(container, dict) else container
+    return () if ATOMS.issuperset(map(type, entries)) else list(entries)
+
+
+def _function_parts(function: FunctionType) -> Iterator[Any]:
+    yield from function.__closure__ or ()
+    yield from (function.__defaults__, function.__kwdefaults__, function.__dict__)
+    if sources.is_user_function(function):
+        yield from map(function.__globals__.get, sources.global_names(function.__code__))
+
+
+def _parts(thing: Any) -> Iterable[Any]:
+    kind = type(thing)
+    if kind is FunctionType:
+        return _function_parts(thing)
+    if kind is MethodType:
+        return thing.__self__, thing.__func__
+    if kind is BuiltinMethodType:
+        return [thing.__self__]
+    if kind in (staticmethod, classmethod):
+        return [thing.__func__]
+    if kind is property:
+        return [thing.fget]
+    if kind.__name__ == "cell":
+        return [] if _is_empty(thing) else [thing.cell_contents]
+    if issubclass(kind, type):
+        return [*vars(thing).values(), *thing.__bases__] if sources.is_user_class(thing) else ()
+    if issubclass(kind, ModuleType):
+        entered = thing.__name__ != "__main__" and sources.is_user_module(thing.__name__)
+        return [value for name, value in vars(thing).items() if not name.startswith("__")] if entered else ()
+    if issubclass(kind, np.ndarray) or is_foreign(thing):
+        return ()
+    parts: list[Any] = [kind, attributes(thing), *(getattr(thing, slot.__name__, None) for slot in slots(thing))]
+    if issubclass(kind, functools.partial):
+        parts += [thing.func, thing.args, thing.keywords]
+    if issubclass(kind, dict | list | tuple | set | frozenset | deque):
+        return itertools.chain(parts, _entries(thing))
+    return parts
+
+
+def _is_empty(cell: Any) -> bool:
+    try:
+        cell.cell_contents  # noqa: B018
+    except ValueError:
+        return True
+    return False
+
+
+def reachable(*roots: object) -> list[Any]:
+    seen: dict[int, Any] = {}
+    pending = list(roots)
+    while pending:
+        thing = pending.pop()
+        kind = type(thing)
+        if kind in ATOMS or id(thing) in seen:
+            continue
+        if issubclass(kind, dict) and dict.__contains__(thing, "__builtins__"):
+            continue  # a whole namespace: only the names that a function uses are followed
+        seen[id(thing)] = thing
+        if kind is dict or kind is list:
+            pending.extend(_entries(thing))
+        else:
+            pending.extend(_parts(thing))
+    return list(seen.values())

@@ -1,0 +1,79 @@
+"""Puts the parts of the isolation together, in the order in which they must be undone."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+from collections.abc import Iterator
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from nbguard import compat, sources
+from nbguard.evidence.loop import Restore
+from nbguard.isolation import graph, streams, trackers
+from nbguard.isolation.files import Journal
+from nbguard.isolation.objects import Snapshot
+from nbguard.isolation.operations import Operations
+from nbguard.isolation.scratch import Scratch
+from nbguard.isolation.tensors import Weights
+
+
+def _certain_to_change(trainer: Any, objects: list[Any]) -> Iterator[torch.Tensor]:
+    """Fused kernels and normalisation layers write to these without an in-place operation that could be seen."""
+    if trainer.model_init is None:
+        yield from (parameter for parameter in trainer.model.parameters() if parameter.requires_grad)
+    for thing in objects:
+        if issubclass(type(thing), torch.nn.Module):
+            yield from thing.buffers(recurse=False)
+        elif issubclass(type(thing), torch.optim.Optimizer):
+            yield from (part for part in graph.reachable(list(thing.state.values())) if torch.is_tensor(part))
+
+
+class Sandbox:
+    def __init__(self, trainer: Any, scratch: Scratch, outcome: Restore) -> None:
+        self._trainer, self._scratch, self._outcome = trainer, scratch, outcome
+        self.weights: Weights
+        self.operations: Operations
+
+    @contextlib.contextmanager
+    def entered(self, *other_roots: object) -> Iterator[None]:
+        trainer = self._trainer
+        objects = graph.reachable(trainer, *compat.library_state(), *other_roots)
+        functions = [thing for thing in objects if type(thing) is FunctionType and sources.is_user_function(thing)]
+        namespaces = list({id(function.__globals__): function.__globals__ for function in functions}.values())
+        journal = Journal(self._scratch)
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(streams.rewinding_iterators(objects))
+            stack.enter_context(trackers.muted(namespaces, compat.logs_to_wandb(trainer)))
+            snapshot = Snapshot(objects)
+            self.weights = Weights(objects, self._scratch)
+            self.weights.back_up_ahead(_certain_to_change(trainer, objects))
+            stack.callback(self._restore, snapshot, journal)
+            stack.enter_context(snapshot.shielding())
+            stack.enter_context(journal.watching())
+            stack.enter_context(compat.engines_released(trainer))
+            stack.callback(register_optimizer_step_pre_hook(self._before_optimizer_step).remove)
+            self.operations = stack.enter_context(Operations(self.weights))
+            yield
+
+    def _before_optimizer_step(self, optimizer: Any, *_: object) -> None:
+        """A layer may have been unfrozen since the start."""
+        stepped = (p for group in optimizer.param_groups for p in group["params"] if p.grad is not None)
+        self.weights.back_up_ahead(stepped)
+
+    def _restore(self, snapshot: Snapshot, journal: Journal) -> None:
+        outcome = self._outcome
+        outcome.problems += snapshot.restore() + self.weights.restore() + journal.restore()
+        outcome.done = True
+        outcome.files = len(journal.paths)
+        outcome.escapes += journal.escapes
+        outcome.backup_in_memory, outcome.backup_on_disk = self.weights.bytes_in_memory, self.weights.bytes_on_disk
+
+
+def release_memory() -> None:
+    gc.collect()
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()

@@ -1,0 +1,80 @@
+"""The folder that a check writes to, and what it says after a kernel's death."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+from nbguard.errors import CannotRehearse
+
+PREFIX = "nbguard-scratch-"
+NOTE = "stage.json"
+ORIGINALS = "originals"
+
+
+class Scratch:
+    def __init__(self) -> None:
+        try:
+            self.path = Path(tempfile.mkdtemp(prefix=PREFIX)).resolve()
+        except OSError as error:
+            raise CannotRehearse(f"no scratch folder could be made ({error}); set TMPDIR to a writable disk") from error
+        self.output = self.path / "output"
+        self.originals = self.path / ORIGINALS
+        self.keep_originals = False
+        self.note("setup")
+
+    def note(self, stage: str) -> None:
+        process = psutil.Process()
+        with contextlib.suppress(OSError):  # a full disk is reported by the stage that needs the room
+            owner = {"stage": stage, "pid": process.pid, "started": process.create_time()}
+            (self.path / NOTE).write_text(json.dumps(owner))
+
+    def free_bytes(self) -> int:
+        return shutil.disk_usage(self.path).free
+
+    def remove(self) -> None:
+        _clear(self.path, self.keep_originals)
+
+
+def _clear(folder: Path, keep_originals: bool) -> None:
+    if not keep_originals:
+        shutil.rmtree(folder, ignore_errors=True)
+        return
+    for entry in folder.iterdir():
+        if entry.is_file():
+            entry.unlink()
+        elif entry.name != ORIGINALS:
+            shutil.rmtree(entry, ignore_errors=True)
+
+
+def _is_running(pid: int, started: float) -> bool:
+    try:
+        process = psutil.Process(pid)
+        return abs(process.create_time() - started) < 5 and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def clear_abandoned() -> Iterator[str]:
+    """Remove what dead kernels left, and say where each died."""
+    for folder in Path(tempfile.gettempdir()).glob(f"{PREFIX}*"):
+        try:
+            note = json.loads((folder / NOTE).read_text())
+        except (OSError, ValueError):
+            continue
+        if _is_running(note["pid"], note["started"]):
+            continue
+        # They are not put back unasked: the user may have changed those files since.
+        has_originals = any((folder / ORIGINALS).glob("*"))
+        _clear(folder, has_originals)
+        kept = f" Copies of the files that your callbacks had changed are in {folder / ORIGINALS}." * has_originals
+        yield (
+            f"nbguard: a kernel died during the {note['stage']} stage of a check. The usual cause is running out of "
+            f"RAM, which the real run would do too. Its scratch files are now removed.{kept}"
+        )

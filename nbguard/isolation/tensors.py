@@ -1,0 +1,149 @@
+"""Records tensors, and backs up the values of those that change, off the accelerator."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+from nbguard import compat
+from nbguard.errors import CannotRehearse
+from nbguard.isolation.scratch import Scratch
+from nbguard.report.words import size
+
+SPARE_RAM = 2**30
+
+
+def is_ordinary(tensor: torch.Tensor) -> bool:
+    return tensor.layout == torch.strided and not (tensor.is_meta or tensor.is_quantized or tensor.is_nested)
+
+
+def byte_count(tensors: Iterable[torch.Tensor]) -> int:
+    return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
+
+
+def checksum(tensor: torch.Tensor) -> int:
+    """Sums the bits where they lie, so that nothing is copied off the device."""
+    values = compat.local_values(tensor)
+    if values.device.type == "xla":
+        values = values.cpu()
+    raw = values.contiguous().view(-1).view(torch.uint8) if values.numel() > 1 else _bytes_of_one(values)
+    whole_words = raw.numel() % 4 == 0 and raw.storage_offset() % 4 == 0
+    return int((raw.view(torch.int32) if whole_words and raw.numel() else raw).sum(dtype=torch.int32))
+
+
+def _bytes_of_one(values: torch.Tensor) -> torch.Tensor:
+    return values.new_empty(values.numel()).copy_(values.flatten()).view(torch.uint8)
+
+
+def _address(tensor: torch.Tensor) -> int:
+    try:
+        return tensor.untyped_storage().data_ptr()
+    except RuntimeError:  # XLA tensors and wrapper subclasses have no storage
+        return 0
+
+
+@dataclass
+class _Entry:
+    tensor: torch.Tensor
+    data: torch.Tensor  # keeps the original storage, should the tensor be pointed at another
+    requires_grad: bool
+    grad: torch.Tensor | None
+    hooks: list[dict[int, Any]]
+    checksum: int
+    backup: torch.Tensor | Path | None = None
+
+
+class Weights:
+    def __init__(self, objects: Iterable[Any], scratch: Scratch | None) -> None:
+        tensors = [thing for thing in objects if issubclass(type(thing), torch.Tensor) and is_ordinary(thing)]
+        tensors += [t.grad for t in tensors if t.is_leaf and t.grad is not None and is_ordinary(t.grad)]
+        self._scratch = scratch
+        self._entries = {id(tensor): self._record(tensor) for tensor in tensors}
+        self._unsaved: dict[int, list[_Entry]] = {}
+        for entry in self._entries.values():
+            self._unsaved.setdefault(_address(entry.data), []).append(entry)
+        self.bytes_in_memory = self.bytes_on_disk = 0
+
+    @staticmethod
+    def _record(tensor: torch.Tensor) -> _Entry:
+        hooks = [dict(table or {}) for table in compat.tensor_hooks(tensor)]
+        grad = tensor.grad if tensor.is_leaf else None
+        return _Entry(tensor, tensor.data, tensor.requires_grad, grad, hooks, checksum(tensor))
+
+    def back_up_ahead(self, tensors: Iterable[torch.Tensor]) -> None:
+        """Back up these, and all whose writes `before_write` could not recognise."""
+        chosen = [self._entries[id(tensor)] for tensor in tensors if id(tensor) in self._entries]
+        self._back_up([*chosen, *self._unsaved.pop(0, [])])
+
+    def before_write(self, tensor: torch.Tensor, source: object = None) -> None:
+        """Back up whatever shares memory with `tensor`, unless it is about to get the values that it has."""
+        address = _address(tensor) if tensor.layout == torch.strided else 0
+        sharing = [entry for entry in self._unsaved.get(address, ()) if entry.backup is None]
+        if sharing and isinstance(source, torch.Tensor) and torch.equal(tensor, source.to(tensor)):
+            return
+        self._back_up(sharing)
+        self._unsaved.pop(address, None)
+
+    def _back_up(self, entries: list[_Entry]) -> None:
+        missing = list({id(entry): entry for entry in entries if entry.backup is None}.values())
+        if not missing:
+            return
+        needed = byte_count(entry.data for entry in missing)
+        # Training on the CPU also needs room for gradients and two moments.
+        training = 3 * byte_count(entry.data for entry in missing if entry.data.is_cpu and entry.requires_grad)
+        if needed < 2**20 or psutil.virtual_memory().available > needed + training + SPARE_RAM:
+            for entry in missing:
+                entry.backup = compat.local_values(entry.data).to("cpu", copy=True)
+            self.bytes_in_memory += needed
+        else:
+            self._back_up_to_disk(missing, needed)
+
+    def _back_up_to_disk(self, entries: list[_Entry], needed: int) -> None:
+        problem = f"the backup of the weights needs {size(needed)}, which neither RAM nor the scratch disk has free"
+        if self._scratch is None or self._scratch.free_bytes() < needed:
+            raise CannotRehearse(f"{problem}; set TMPDIR to a larger disk")
+        for entry in entries:
+            path = self._scratch.path / f"tensor-{id(entry)}.pt"
+            try:
+                torch.save(compat.local_values(entry.data).to("cpu", copy=True), path)
+            except (OSError, RuntimeError) as error:
+                raise CannotRehearse(f"{problem} ({error})") from error
+            entry.backup = path
+        self.bytes_on_disk += needed
+
+    def has_moved(self, tensor: torch.Tensor) -> bool | None:
+        entry = self._entries.get(id(tensor))
+        return None if entry is None else checksum(tensor) != entry.checksum
+
+    def restore(self, verify: bool = True) -> list[str]:
+        with torch.no_grad():
+            for entry in self._entries.values():
+                self._put_back(entry)
+            differing = verify and [e for e in self._entries.values() if checksum(e.tensor) != e.checksum]
+        return [f"a tensor of shape {list(entry.tensor.shape)} was changed" for entry in differing or ()]
+
+    @staticmethod
+    def _put_back(entry: _Entry) -> None:
+        tensor, backup = entry.tensor, entry.backup
+        if tensor.is_leaf:
+            tensor.grad = None
+            tensor.data = entry.data
+        if backup is not None:
+            values = torch.load(backup, weights_only=True) if isinstance(backup, Path) else backup
+            with torch.inference_mode(tensor.is_inference()):
+                # An expanded tensor cannot be written to, and so has not changed either.
+                if 0 not in tensor.stride() or tensor.numel() <= 1 or checksum(tensor) != entry.checksum:
+                    compat.overwrite(tensor, values)
+            entry.backup = None
+        if tensor.is_leaf:
+            tensor.requires_grad_(entry.requires_grad) if tensor.requires_grad != entry.requires_grad else None
+            tensor.grad = entry.grad
+        for table, saved in zip(compat.tensor_hooks(tensor), entry.hooks):
+            if table is not None:
+                table.clear()
+                table.update(saved)

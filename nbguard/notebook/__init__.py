@@ -1,0 +1,1 @@
+"""Magics, cell execution and widgets: a thin layer over the engine."""

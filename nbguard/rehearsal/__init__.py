@@ -1,0 +1,1 @@
+"""Gathers evidence by running the real training loop."""
