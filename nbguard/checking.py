@@ -17,7 +17,7 @@ from nbguard.evidence.setup import Tail
 from nbguard.inspection import checkpoint, failures, setup
 from nbguard.isolation import process
 from nbguard.isolation.interrupts import Clock
-from nbguard.isolation.sandbox import Sandbox, release_memory
+from nbguard.isolation.sandbox import Sandbox, memory_given_back
 from nbguard.isolation.scratch import Scratch
 from nbguard.options import Options
 from nbguard.rehearsal.loop import Call, Rehearsal
@@ -56,7 +56,7 @@ def run_check(request: Request) -> Report:
         request.show(assembly.in_progress(evidence, stage, detail))
 
     stopped = ""
-    with clock.handling_signals(), interception.suspended():
+    with clock.handling_signals(), interception.suspended(), memory_given_back(request.trainer.args.device):
         try:
             with contextlib.ExitStack() as stack:
                 scratch = Scratch()
@@ -67,8 +67,10 @@ def run_check(request: Request) -> Report:
         except Exception as error:
             stopped = f"nbguard failed with {failures.capture(error, 'setup').error}. That is no fault of your run"
             evidence.gaps.append(stopped)
-        release_memory()
-        report = assembly.assemble(evidence, request.options, stopped, secrets)
+        try:
+            report = assembly.assemble(evidence, request.options, stopped, secrets)
+        except Exception as error:  # a bug of nbguard's own must not block the training
+            report = Report(f"nbguard failed with {type(error).__name__}. That is no fault of your run.", gaps=True)
         report.versions, report.seconds = compat.versions(), clock.elapsed
     if clock.interrupted or stopped == "interrupted":
         raise Interrupted(report)

@@ -52,7 +52,7 @@ def _wrap(cls: type) -> None:
 
 def _patch(module: ModuleType) -> None:
     def on_subclass(cls: type, **kwargs: Any) -> None:
-        super(module.Trainer, cls).__init_subclass__(**kwargs)  # type: ignore[misc]
+        super(module.Trainer, cls).__init_subclass__(**kwargs)
         _wrap(cls)
 
     classes = [module.Trainer]

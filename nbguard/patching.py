@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import random
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -29,3 +30,13 @@ def passing_on(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> An
     """Call the user's or a library's code. An exception below a frame of this name is theirs, not nbguard's."""
     __tracebackhide__ = True
     return function(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def python_random_kept() -> Iterator[None]:
+    """Rich draws from Python's global generator, even on import. That must not change the user's run."""
+    state = random.getstate()
+    try:
+        yield
+    finally:
+        random.setstate(state)

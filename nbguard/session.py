@@ -10,6 +10,7 @@ from typing import Any
 from nbguard import interception, sources, withholding
 from nbguard.errors import UsageError
 from nbguard.options import Options
+from nbguard.patching import python_random_kept
 from nbguard.report.model import Report
 from nbguard.report.words import listing
 from nbguard.views import TerminalView, View
@@ -17,6 +18,7 @@ from nbguard.views import TerminalView, View
 latest: Report | None = None
 
 
+@python_random_kept()
 def view(show: bool = True) -> View:
     if not show:
         return View()
@@ -55,6 +57,7 @@ def only_trainer(trainers: Mapping[str, Any]) -> Any:
     return next(iter(trainers.values()))
 
 
+@python_random_kept()
 def publish(report: Report, view: View) -> Report:
     global latest
     latest = report
@@ -62,6 +65,7 @@ def publish(report: Report, view: View) -> Report:
     return report
 
 
+@python_random_kept()
 def check(
     trainer: Any,
     options: Options,
@@ -118,6 +122,7 @@ class Gate:
             raise withholding.Withheld
 
 
+@python_random_kept()
 def report_on(error: BaseException, options: Options, namespace: Mapping[str, Any], view: View) -> Report:
     from nbguard import checking
 

@@ -67,7 +67,7 @@ class Journal:
     def __init__(self, scratch: Scratch) -> None:
         self._scratch = scratch
         self._undo: dict[Path, Callable[[], object]] = {}
-        caches = [Path.home() / ".cache", *filter(None, map(os.environ.get, CACHE_VARIABLES))]
+        caches = [os.path.expanduser("~/.cache"), *(os.environ[name] for name in CACHE_VARIABLES if name in os.environ)]
         self._exempt = {scratch.path, Path("/dev"), Path("/proc"), *(Path(cache).resolve() for cache in caches)}
         self._exempt -= {Path.cwd(), *Path.cwd().parents}
         self._pid = os.getpid()

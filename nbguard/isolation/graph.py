@@ -112,7 +112,7 @@ def reachable(*roots: object) -> list[Any]:
         kind = type(thing)
         if kind in ATOMS or id(thing) in seen:
             continue
-        if issubclass(kind, dict) and dict.__contains__(thing, "__builtins__"):
+        if issubclass(kind, dict) and "__builtins__" in dict.keys(thing):
             continue  # a whole namespace: only the names that a function uses are followed
         seen[id(thing)] = thing
         if kind is dict or kind is list:

@@ -20,6 +20,8 @@ from nbguard.isolation.operations import Operations
 from nbguard.isolation.scratch import Scratch
 from nbguard.isolation.tensors import Weights
 
+FEW_OBJECTS = 10_000
+
 
 def _certain_to_change(trainer: Any, objects: list[Any]) -> Iterator[torch.Tensor]:
     """Fused kernels and normalisation layers write to these without an in-place operation that could be seen."""
@@ -73,7 +75,19 @@ class Sandbox:
         outcome.backup_in_memory, outcome.backup_on_disk = self.weights.bytes_in_memory, self.weights.bytes_on_disk
 
 
-def release_memory() -> None:
-    gc.collect()
-    if torch.cuda.is_initialized():
-        torch.cuda.empty_cache()
+@contextlib.contextmanager
+def memory_given_back(device: torch.device) -> Iterator[None]:
+    """The Trainer collects garbage at each start. With the kernel's old objects set aside, that takes no time."""
+    if device.type != "cpu":
+        gc.collect()  # a forgotten model would take room that the real run will have
+    may_freeze = gc.get_freeze_count() < FEW_OBJECTS  # else the user has frozen some, and must not lose that
+    if may_freeze:
+        gc.freeze()
+    try:
+        yield
+    finally:
+        gc.collect()
+        if may_freeze:
+            gc.unfreeze()
+        if torch.cuda.is_initialized():
+            torch.cuda.empty_cache()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import io
 import queue
 import socket
@@ -81,11 +82,11 @@ def _holders(thing: Any) -> Iterator[tuple[Any, Callable[[Any], None]]]:
         for cell in thing.__closure__ or ():
             with contextlib.suppress(ValueError):
                 if _is_plain_iterator(cell.cell_contents):
-                    yield cell.cell_contents, lambda value, cell=cell: setattr(cell, "cell_contents", value)
+                    yield cell.cell_contents, functools.partial(setattr, cell, "cell_contents")
     elif not issubclass(type(thing), type) and sources.is_user_class(type(thing)):
         table = names = graph.attributes(thing) or {}
     for name in [name for name in names if _is_plain_iterator(table.get(name)) and name != AHEAD]:
-        yield table[name], lambda value, name=name: table.__setitem__(name, value)
+        yield table[name], functools.partial(table.__setitem__, name)
 
 
 @contextlib.contextmanager

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import contextlib
 import os
 import re
@@ -33,6 +34,7 @@ TRACKERS = {
 }
 HUB_WRITES = re.compile(r"(create|upload|preupload|delete|update|move|super_squash)_\w+|push_to_hub")
 HUB_USERS = ("huggingface_hub", "transformers", "peft", "trl", "datasets")
+METACLASSES = (type, abc.ABCMeta)
 DISABLED = {"WANDB_MODE": "disabled", "COMET_MODE": "disabled", "SWANLAB_MODE": "disabled"}
 
 
@@ -60,6 +62,14 @@ def _senders() -> Iterator[tuple[Any, str, Any]]:
         yield from ((hub.HfApi, name, _silent) for name in vars(hub.HfApi) if HUB_WRITES.fullmatch(name))
 
 
+def _pushers(libraries: list[dict[str, Any]]) -> Iterator[tuple[Any, str, Any]]:
+    """`push_to_hub` also reads from the hub, so it is replaced whole."""
+    classes = {value for namespace in libraries for value in list(namespace.values()) if type(value) in METACLASSES}
+    return (
+        (cls, "push_to_hub", _silent) for cls in classes if "push_to_hub" in vars(cls) and callable(cls.push_to_hub)
+    )
+
+
 def _aliases(namespace: dict[str, Any], originals: set[int]) -> Iterator[str]:
     """Names that were bound to a sender before it was replaced, as `from wandb import log` does."""
     for name, value in list(namespace.items()):
@@ -83,7 +93,7 @@ def muted(user_namespaces: list[dict[str, Any]], wandb_expected: bool) -> Iterat
             for name in list(_aliases(namespace, originals)):
                 stack.callback(namespace.__setitem__, name, namespace[name])
                 namespace[name] = _silent
-        for owner, name, stand_in in senders:
+        for owner, name, stand_in in [*senders, *_pushers(libraries)]:
             stack.enter_context(replaced(owner, name, _does_nothing if name.startswith("__") else stand_in))
         if wandb_expected and (wandb := sys.modules.get("wandb")) and wandb.run is None:
             # The removed callback would have started a run, and the user's code counts on it.

@@ -81,7 +81,9 @@ class Evaluations:
         return {f"eval_{name}": 0.0}
 
     def _can_afford_whole(self) -> bool:
-        seconds = np.mean([seconds for _, seconds in self._evidence.batches] or [math.inf])
+        timed = [seconds for _, seconds in self._evidence.batches]
+        timed = timed or [step.seconds for step in self._recorder.evidence.learning.micro_steps]
+        seconds = np.mean(timed or [math.inf])
         fits = self._evidence.gathered_bytes * 3 < psutil.virtual_memory().available
         return fits and seconds * self._evidence.total_batches < self._recorder.clock.remaining / 2
 

@@ -155,6 +155,8 @@ class Recorder:
                 return "that is nbguard's scratch disk; set TMPDIR to a disk with room"
         if failure.kind == "ValueError" and "read-only" in failure.message:
             return "nbguard had locked that array, which is too large to back up"
+        if "MagicMock" in failure.message:
+            return "that came from nbguard's stand-in for a tracker or the hub"
         if self.evidence.learning.bad_weights:
             return "the weights were no longer finite by then"
         return ""

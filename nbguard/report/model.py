@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 from nbguard.errors import CheckFailed, UsageError
+from nbguard.patching import python_random_kept
 
 SCHEMA = 1
 
@@ -20,6 +21,7 @@ class Place:
     line: int
     source: str
 
+    @python_random_kept()
     def __str__(self) -> str:
         return f"{self.file}, line {self.line}"
 
@@ -111,6 +113,7 @@ class Report:
             return "incomplete"
         return "warn" if "warn" in severities else "pass"
 
+    @python_random_kept()
     def raise_on_fail(self) -> None:
         """Raise `CheckFailed`, with a message of one line, if the verdict is `fail`."""
         if self.verdict == "fail":
@@ -133,12 +136,14 @@ class Report:
             values[key] = [kind(**part) for part in stored[key]]
         return cls(**values)
 
+    @python_random_kept()
     def to_html(self) -> str:
         """One page that needs no other file."""
         from nbguard.report.markup import page
 
         return page(self)
 
+    @python_random_kept()
     def to_markdown(self) -> str:
         from nbguard.report.markup import markdown
 

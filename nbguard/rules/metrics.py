@@ -237,7 +237,8 @@ def metrics_never_computed(evidence: Evidence) -> Iterator[Finding]:
         detail, paste = "`prediction_loss_only=True` keeps the predictions from it.", "prediction_loss_only=False"
     else:
         detail = f"The Trainer looks for the labels under {model.label_names}, and the batches hold {keys}."
-        paste = f"label_names={[key for key in keys if 'label' in key or key not in model.forward_arguments][:1] or ['labels']}"
+        likely = [key for key in keys if re.search("label|target|^y$", key)]
+        paste = f"label_names={likely or ['labels']}"
     yield finding(
         "fail" if crashes else "warn",
         "`compute_metrics` is never called." if model.has_metric else "The evaluation yields no loss.",
