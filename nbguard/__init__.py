@@ -7,12 +7,12 @@ from __future__ import annotations
 
 from typing import Any
 
-from nbguard.api import check, last_report
+from nbguard.api import check, last_report, patch, unpatch
 from nbguard.errors import CheckFailed, UsageError
 from nbguard.report.model import Report
 
 __version__ = "0.1.0"
-__all__ = ["CheckFailed", "Report", "UsageError", "check", "last_report"]
+__all__ = ["CheckFailed", "Report", "UsageError", "check", "last_report", "patch", "unpatch"]
 
 
 def load_ipython_extension(shell: Any) -> None:

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterable
 
 from nbguard import session
+from nbguard.fixes import patches
 from nbguard.options import DEFAULT_BUDGET, Options, names
 from nbguard.report.model import Report
 
@@ -36,3 +37,16 @@ def check(
 def last_report() -> Report | None:
     """The report of the latest check in this process."""
     return session.latest
+
+
+def patch(*names: str) -> list[str]:
+    """Switch on the "decode" and "metrics" patches, or those named. Gives a line on the state of each."""
+    caller = sys._getframe(1)
+    patches.apply(names, session.trainers_in({**caller.f_globals, **caller.f_locals}).values())
+    return patches.listing()
+
+
+def unpatch(*names: str) -> list[str]:
+    """Undo `patch`."""
+    patches.remove(names)
+    return patches.listing()

@@ -56,7 +56,7 @@ def run_check(request: Request) -> Report:
         request.show(assembly.in_progress(evidence, stage, detail))
 
     stopped = ""
-    with clock.handling_signals(), interception.suspended(), memory_given_back(request.trainer.args.device):
+    with clock.handling_signals(), interception.checking(), memory_given_back(request.trainer.args.device):
         try:
             with contextlib.ExitStack() as stack:
                 scratch = Scratch()

@@ -226,3 +226,7 @@ def engines_released(trainer: Any) -> Iterator[None]:
 def generation_arguments(trainer: Any) -> dict[str, Any]:
     """What a `Seq2SeqTrainer` passes to `generate` in the evaluation under way."""
     return dict(vars(trainer).get("_gen_kwargs", {}))
+
+
+def save_checkpoint(trainer: Any) -> None:
+    getattr(trainer, SAVE)(trainer.model_wrapped, None)

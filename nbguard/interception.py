@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from types import FrameType, ModuleType
 from typing import Any
 
-from nbguard.patching import passing_on, replaced
+from nbguard.patching import passing_on, replaced, wrap_in_family
 
 MODULE = "transformers.trainer"
 
@@ -24,42 +24,40 @@ _patches = contextlib.ExitStack()
 _thread = threading.local()
 
 
-@contextlib.contextmanager
-def suspended() -> Iterator[None]:
-    """Inside a check, or inside a `train()` that calls its parent's, `train()` is just itself."""
-    with replaced(_thread, "is_suspended", True):
-        yield
+def checking() -> contextlib.AbstractContextManager[None]:
+    """Inside a check, `train()` is just itself."""
+    return replaced(_thread, "is_checking", True)
+
+
+def is_checking() -> bool:
+    return getattr(_thread, "is_checking", False)
 
 
 def is_suspended() -> bool:
-    return getattr(_thread, "is_suspended", False)
+    """True also inside a real `train()`, which may call its parent's."""
+    return is_checking() or getattr(_thread, "is_training", False)
 
 
-def _wrap(cls: type) -> None:
-    if (real := vars(cls).get("train")) is not None:
+def _call_train(real: Callable[..., Any], trainer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    __tracebackhide__ = True
+    if not is_suspended():
+        for handler in reversed(list(_handlers)):
+            handler(trainer, args, kwargs, sys._getframe(2))
+    with replaced(_thread, "is_training", True):
+        return passing_on(real, trainer, *args, **kwargs)
 
-        @functools.wraps(real)
-        def train(self: Any, *args: Any, **kwargs: Any) -> Any:
-            __tracebackhide__ = True
-            if not is_suspended():
-                for handler in reversed(list(_handlers)):
-                    handler(self, args, kwargs, sys._getframe(1))
-            with suspended():
-                return passing_on(real, self, *args, **kwargs)
 
-        _patches.enter_context(replaced(cls, "train", train))
+def _wrap(cls: type, real: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(real)
+    def train(self: Any, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        return _call_train(real, self, args, kwargs)
+
+    return train
 
 
 def _patch(module: ModuleType) -> None:
-    def on_subclass(cls: type, **kwargs: Any) -> None:
-        super(module.Trainer, cls).__init_subclass__(**kwargs)
-        _wrap(cls)
-
-    classes = [module.Trainer]
-    for cls in classes:
-        classes += [subclass for subclass in cls.__subclasses__() if subclass not in classes]
-        _wrap(cls)
-    _patches.enter_context(replaced(module.Trainer, "__init_subclass__", classmethod(on_subclass)))
+    wrap_in_family(_patches, module.Trainer, ["train"], _wrap)
 
 
 class _OnImport(importlib.abc.MetaPathFinder):

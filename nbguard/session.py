@@ -16,6 +16,7 @@ from nbguard.report.words import listing
 from nbguard.views import TerminalView, View
 
 latest: Report | None = None
+_cleared: int | None = None
 
 
 @python_random_kept()
@@ -83,19 +84,36 @@ def check(
             f"nbguard checks a transformers Trainer, and this is {what}. Pass the object that you call train() on."
         )
     from nbguard import checking
+    from nbguard.fixes.repair import Repair
     from nbguard.inspection.tail import read_tail
     from nbguard.rehearsal.loop import Call
 
     call = Call(args, {} if kwargs is None else kwargs)
-    request = checking.Request(trainer, options, namespace, call, read_tail(trainer, caller), view.show)
+    repair = Repair(checking.Request(trainer, options, namespace, call, read_tail(trainer, caller), view.show))
     try:
-        report = checking.run_check(request)
+        report = repair.check()
+        if options.fix:
+            report = repair.apply_safe_fixes()
     except checking.Interrupted as interrupted:
         interrupted.report.withheld = then_train is not None
         publish(interrupted.report, view)
         raise
     report.withheld = then_train is False or (then_train is True and report.verdict == "fail")
-    return publish(report, view)
+    publish(report, view)
+    view.offer(repair)
+    return report
+
+
+def grant_clearance(trainer: Any) -> None:
+    """The `train()` call that comes next has just been checked."""
+    global _cleared
+    _cleared = id(trainer)
+
+
+def take_clearance(trainer: Any) -> bool:
+    global _cleared
+    is_cleared, _cleared = _cleared == id(trainer), None
+    return is_cleared
 
 
 class Gate:
@@ -109,7 +127,7 @@ class Gate:
     def __call__(self, trainer: Any, args: tuple[Any, ...], kwargs: dict[str, Any], caller: FrameType) -> None:
         __tracebackhide__ = True
         try:
-            if not self.has_seen_call:
+            if is_first := not self.has_seen_call:
                 self.has_seen_call = True
                 namespace = {**self._namespace, **caller.f_locals}
                 self.report = check(
@@ -120,6 +138,8 @@ class Gate:
                 withholding.protect(trainer)
         if self.report is None or self.report.withheld:
             raise withholding.Withheld
+        if is_first:
+            grant_clearance(trainer)
 
 
 @python_random_kept()

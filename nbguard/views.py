@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import sys
-from typing import TextIO
+from typing import TYPE_CHECKING, TextIO
 
 from nbguard.report.model import Report
+
+if TYPE_CHECKING:
+    from nbguard.fixes.repair import Repair
 
 
 class View:
@@ -13,6 +16,9 @@ class View:
 
     def show(self, report: Report) -> None:
         pass
+
+    def offer(self, repair: Repair) -> None:
+        """Offer the finished report's fixes, where there is a way to."""
 
 
 class TerminalView(View):

@@ -106,7 +106,7 @@ def _is_empty(cell: Any) -> bool:
 
 def reachable(*roots: object) -> list[Any]:
     seen: dict[int, Any] = {}
-    pending = list(roots)
+    pending: list[Any] = list(roots)
     while pending:
         thing = pending.pop()
         kind = type(thing)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from nbguard import withholding
+from nbguard import guard, withholding
+from nbguard.fixes import patches
 from nbguard.isolation.scratch import clear_abandoned
 from nbguard.notebook.magics import GuardMagics
 
@@ -16,6 +17,8 @@ def load(shell: Any) -> None:
 
 
 def unload(shell: Any) -> None:
+    guard.switch_off()
+    patches.remove()
     withholding.lift()
     manager = shell.magics_manager
     if (magics := manager.registry.pop(GuardMagics.__name__, None)) is not None:

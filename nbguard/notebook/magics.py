@@ -1,17 +1,19 @@
-"""`%%trainer_check` and `%trainer_check`."""
+"""`%%trainer_check`, `%trainer_check` and `%nbguard`."""
 
 from __future__ import annotations
 
 import argparse
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 from IPython.core.error import UsageError as MagicUsageError
-from IPython.core.magic import Magics, line_cell_magic, magics_class, no_var_expand
+from IPython.core.magic import Magics, line_cell_magic, line_magic, magics_class, no_var_expand
 from IPython.utils.process import arg_split
 
 from nbguard import interception, options, session
 from nbguard.errors import NbguardError, UsageError
-from nbguard.notebook import cells
+from nbguard.notebook import cells, commands
 from nbguard.withholding import Withheld
 
 
@@ -22,26 +24,44 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _words(line: str) -> list[str]:
+    return list(arg_split(f" {line}".partition(" #")[0], strict=False))
+
+
+@contextlib.contextmanager
+def _as_magic_errors() -> Iterator[None]:
+    try:
+        yield
+    except UsageError as error:
+        raise MagicUsageError(str(error)) from None
+
+
 @magics_class
 class GuardMagics(Magics):
     @no_var_expand
     @line_cell_magic
     def trainer_check(self, line: str, cell: str | None = None) -> Any:
         __tracebackhide__ = True
-        try:
-            flags = _parser().parse_intermixed_args(arg_split(line.partition(" #")[0]))
+        with _as_magic_errors():
+            flags = _parser().parse_intermixed_args(_words(line))
             chosen, expression = options.from_flags(flags), " ".join(flags.expression)
             if cell is None:
                 return self._check_live(self._named_trainer(expression, {}), chosen, flags.train)
             return self._check_cell(cell, expression, chosen, flags.train)
-        except UsageError as error:
-            raise MagicUsageError(str(error)) from None
 
     trainer_check.__doc__ = (
         "Rehearse a Trainer's run, put everything back, and report.\n\n"
         "As a cell magic it runs the cell, and rehearses its first train() call instead of running it.\n\n"
         + _parser().format_help()
     )
+
+    @no_var_expand
+    @line_magic
+    def nbguard(self, line: str) -> None:
+        with _as_magic_errors():
+            commands.run(_words(line), self.shell.user_ns)
+
+    nbguard.__doc__ = commands.help_text()
 
     def _named_trainer(self, expression: str, before: dict[str, Any]) -> Any:
         if expression:
@@ -57,7 +77,10 @@ class GuardMagics(Magics):
         __tracebackhide__ = True
         kwargs: dict[str, Any] = {}
         session.check(trainer, chosen, self.shell.user_ns, session.view(), kwargs=kwargs).raise_on_fail()
-        return trainer.train(**kwargs) if then_train else None
+        if not then_train:
+            return None
+        session.grant_clearance(trainer)
+        return trainer.train(**kwargs)
 
     def _check_cell(self, body: str, expression: str, chosen: options.Options, then_train: bool) -> Any:
         __tracebackhide__ = True

@@ -86,7 +86,10 @@ class Rehearsal:
             stack.callback(register_optimizer_step_post_hook(self._count_optimizer_step).remove)
             self._install()
             with recorder.attempt("train", doubt=self._doubt_after_failure) as attempt:
-                passing_on(trainer.train, *call.args, **call.kwargs)
+                # A trial would report the rehearsal's scores to its study.
+                passing_on(
+                    trainer.train, *call.args, **{k: None if k == "trial" else v for k, v in call.kwargs.items()}
+                )
             if attempt.failure is not None and self._steering is not None and self._steering.is_done:
                 attempt.failure.stage = "finish"
             self._after_train(has_returned=attempt.failure is None)
