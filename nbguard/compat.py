@@ -230,3 +230,16 @@ def generation_arguments(trainer: Any) -> dict[str, Any]:
 
 def save_checkpoint(trainer: Any) -> None:
     getattr(trainer, SAVE)(trainer.model_wrapped, None)
+
+
+def generation_settings_in_config(model: Any) -> dict[str, object]:
+    """Transformers 4 moves these when it saves. From 5 on it refuses."""
+    read = getattr(getattr(model, "config", None), "_get_generation_parameters", None)
+    return dict(read()) if read and hasattr(model, "generation_config") else {}
+
+
+def compiled_in_place(wrapper: Any) -> torch.nn.Module:
+    """The module inside a `torch.compile` wrapper, compiled as `Module.compile` would, with the same options."""
+    module = without_compile(wrapper)
+    module._compiled_call_impl = wrapper.dynamo_ctx(module._call_impl)
+    return module

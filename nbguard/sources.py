@@ -40,6 +40,10 @@ def is_user_function(function: Any) -> bool:
     return code is not None and is_user_code(code.co_filename, function.__globals__.get("__name__"))
 
 
+def is_user_callable(thing: Any) -> bool:
+    return is_user_function(getattr(thing, "func", thing)) or is_user_class(type(thing))
+
+
 def is_user_class(cls: type) -> bool:
     return is_user_module(str(cls.__module__))
 

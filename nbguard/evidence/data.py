@@ -69,10 +69,9 @@ class Data:
     read_ahead: bool = False
     is_spent_after_one_pass: bool = False
     repeated_by_workers: bool = False
-    changed_by_collator: str = ""
-    has_transform: bool = False
+    targets_in_rows: tuple[int, int] | None = None  # of one batch: as stored, and as collated
     columns: dict[str, Column] = field(default_factory=dict)
-    dropped_columns: dict[str, str] = field(default_factory=dict)  # name: type
+    dropped_columns: dict[str, int] = field(default_factory=dict)  # name: distinct values, if they are numbers
     dropped_rows: int = 0
     kinds: dict[str, Rows] = field(default_factory=dict)  # by the keys and shapes that a row has
     shared_with_training: int = 0

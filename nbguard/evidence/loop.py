@@ -58,11 +58,14 @@ class Learning:
     bad_weights: list[str] = field(default_factory=list)
     has_signal: bool = False  # some gradient was not zero at a rate above zero
     has_moved: bool | None = None
+    underflowed: float = 0.0  # share of a float16 Adam state whose squared gradients have rounded to zero
     rounded_away: float = 0.0  # share of half-precision weights that a step at the peak rate cannot change
     accumulation_ratios: tuple[float, float] | None = None  # loss and gradient, accumulated against whole
     loss_forms: list[LossForm] = field(default_factory=list)
     rates: list[tuple[int, float]] = field(default_factory=list)
     scheduler: str = ""
+    scheduler_steps: int | None = None  # that it was made for
+    nominal_rate: float = 0.0
     warmup: int = 0
     devices: dict[str, str] = field(default_factory=dict)
 
@@ -99,6 +102,7 @@ class Reload:
     different: list[str] = field(default_factory=list)
     output_difference: float | None = None
     tokenizer_problem: str = ""
+    forgotten_settings: dict[str, object] = field(default_factory=dict)  # that the saved config does not give back
 
 
 @dataclass

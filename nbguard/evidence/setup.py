@@ -10,7 +10,7 @@ from nbguard.report.model import Place
 @dataclass
 class Model:
     name: str = "model"
-    task: str = "other"  # causal, seq2seq, masked, tokens, classification or other
+    task: str = "other"  # causal, seq2seq, masked, tokens, classification, ctc or other
     is_pretrained: bool = False
     is_peft: bool = False
     vocabulary: int | None = None
@@ -26,7 +26,6 @@ class Model:
     trainable_dtypes: list[str] = field(default_factory=list)
     has_own_loss: bool = False
     is_compiled: bool = False
-    compiled_parts: list[str] = field(default_factory=list)
     trainer_class: str = "Trainer"
     collator: str = ""
     has_metric: bool = False
@@ -34,6 +33,19 @@ class Model:
     optimizer_given: bool = False
     optimizer_rate: float | None = None  # of an optimizer that is there before `train()`
     saves_tokenizer: bool = False
+    pad: int | None = None
+    decoder_start: int | None = None
+    modality: str = ""
+    source: str = ""  # the name or folder that it was loaded from
+    source_vocabulary: int | None = None
+    tied: list[list[str]] = field(default_factory=list)
+    not_contiguous: list[str] = field(default_factory=list)
+    generation_settings_in_config: dict[str, object] = field(default_factory=dict)
+    rescales_pixels: bool = False
+    dataset_type: str = ""
+    dataset_keys: list[str] | None = None  # where the training set is indexed by name
+    reads_raw_columns: bool = False
+    evaluates_on_training_set: bool = False
 
 
 @dataclass
@@ -44,9 +56,10 @@ class Tokenizer:
     start: int | None = None
     unknown: int | None = None
     special: list[int] = field(default_factory=list)
-    pads_left: bool = False
     variable: str = "tokenizer"
     size_before_additions: int = 0
+    mask: int | None = None
+    source: str = ""
 
 
 @dataclass

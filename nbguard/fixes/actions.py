@@ -6,9 +6,10 @@ import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
+from unittest import mock
 
 from nbguard.fixes import patches
-from nbguard.patching import replaced
+from nbguard.patching import passing_on, replaced
 
 
 @dataclass
@@ -64,3 +65,53 @@ def keep_first_output(target: Target) -> str:
 
     target.set(target.trainer, "preprocess_logits_for_metrics", first_output)
     return "`preprocess_logits_for_metrics` now keeps only the logits."
+
+
+@action
+def give_tokenizer(target: Target) -> str:
+    for owner in (target.trainer, target.trainer.callback_handler):
+        target.set(owner, "processing_class", target.tokenizer)
+    return "The tokenizer is now the Trainer's `processing_class`."
+
+
+@action
+def forget_tokenizer_option(target: Target, name: str) -> str:
+    kept = {key: value for key, value in target.tokenizer.init_kwargs.items() if key != name}
+    target.set(target.tokenizer, "init_kwargs", kept)
+    return f"The tokenizer no longer holds `{name}`."
+
+
+@action
+def take_split(target: Target, split: str) -> str:
+    target.set(target.trainer, "train_dataset", target.trainer.train_dataset[split])
+    return f"`train_dataset` is now the split {split!r}."
+
+
+@action
+def resume_from(target: Target, path: str) -> str:
+    target.undo.enter_context(mock.patch.dict(target.train_arguments, resume_from_checkpoint=path))
+    return f"`train()` is now called with `resume_from_checkpoint={path!r}`."
+
+
+@action
+def load_in_main_process(target: Target) -> str:
+    for name, value in {"num_workers": 0, "persistent_workers": False, "prefetch_factor": None}.items():
+        target.set(target.trainer.args, f"dataloader_{name}", value)
+    return "The data is now loaded without workers."
+
+
+@action
+def let_trainer_scale_loss(target: Target) -> str:
+    target.set(target.trainer, "model_accepts_loss_kwargs", False)
+    return "The Trainer now divides the loss by the accumulation steps itself."
+
+
+@action
+def drop_loss_argument(target: Target) -> str:
+    real = target.trainer.compute_loss
+
+    def compute_loss(*args: Any, num_items_in_batch: object = None, **kwargs: Any) -> Any:
+        return passing_on(real, *args, **kwargs)
+
+    target.set(target.trainer, "compute_loss", compute_loss)
+    return f"`compute_loss` is now called without `num_items_in_batch`. {let_trainer_scale_loss(target)}"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 
 from nbguard import checking
-from nbguard.fixes import patches
+from nbguard.fixes import collating, modelling, patches  # noqa: F401 (the first two add their actions)
 from nbguard.fixes.actions import ACTIONS, Target
 from nbguard.inspection.setup import find_tokenizer
 from nbguard.isolation import process

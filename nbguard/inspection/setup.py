@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import enum
 import inspect
+import json
 import os
 import re
 from collections.abc import Mapping
@@ -12,14 +13,21 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import PreTrainedModel, PreTrainedTokenizerBase, Trainer, TrainingArguments
+from transformers import PreTrainedModel, PreTrainedTokenizerBase, Trainer
+from transformers.utils import cached_file
 
 from nbguard import compat, sources
 from nbguard.evidence.setup import Model, Notebook, Tokenizer
 from nbguard.report.redaction import SECRET_NAME
 
 POSITION_TABLE = re.compile(r"(^|\.)(position_embeddings|wpe|embed_positions|positions_embed)$")
-TASKS = {"ForMaskedLM": "masked", "ForTokenClassification": "tokens", "Classification": "classification"}
+TASKS = {
+    "ForMaskedLM": "masked",
+    "ForTokenClassification": "tokens",
+    "Classification": "classification",
+    "ForCTC": "ctc",
+}
+CLASSES_SETTING = {"classification": "num_labels", "tokens": "num_labels", "ctc": "vocab_size"}
 # Arguments that every construction fills in anew.
 VOLATILE_ARGUMENTS = {"logging_dir", "run_name", "local_rank"}
 
@@ -73,6 +81,28 @@ def _end_ids(model: Any) -> list[int]:
     return sorted({end for given in ids for end in (given if isinstance(given, list) else [given]) if end is not None})
 
 
+def source_folder(model: Any) -> Path | None:
+    """The folder on this disk that the model was loaded from."""
+    if not isinstance(model, PreTrainedModel) or not model.name_or_path:
+        return None
+    try:
+        return Path(cached_file(model.name_or_path, "config.json", local_files_only=True)).parent
+    except (OSError, ValueError, TypeError):
+        return None
+
+
+def _source_vocabulary(model: Any) -> int | None:
+    folder = source_folder(model)
+    return json.loads((folder / "config.json").read_bytes()).get("vocab_size") if folder else None
+
+
+def _tied(model: Any) -> list[list[str]]:
+    names: dict[int, list[str]] = {}
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        names.setdefault(id(parameter), []).append(name)
+    return [group for group in names.values() if len(group) > 1]
+
+
 def parameter_count(parameter: torch.Tensor) -> int:
     return int(getattr(parameter, "ds_numel", parameter.numel()))
 
@@ -81,7 +111,7 @@ def read_model(trainer: Any) -> Model:
     model, base = trainer.model, compat.base_model(trainer.model)
     config = getattr(base, "config", None)
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    task = _task(base)
+    task, data = _task(base), trainer.train_dataset
     positions, declared = _positions(base)
     own_loss = [type(trainer).compute_loss, type(trainer).training_step, type(base).forward]
     rates = [group["lr"] for group in getattr(trainer.optimizer, "param_groups", ())]
@@ -94,7 +124,7 @@ def read_model(trainer: Any) -> Model:
         vocabulary=_vocabulary(base),
         positions=positions,
         declared_positions=declared,
-        classes=getattr(config, "num_labels", None) if task in ("classification", "tokens") else None,
+        classes=getattr(config, CLASSES_SETTING.get(task, ""), None),
         problem_type=getattr(config, "problem_type", None),
         forward_arguments=list(inspect.signature(base.forward).parameters),
         label_names=list(trainer.label_names),
@@ -104,7 +134,6 @@ def read_model(trainer: Any) -> Model:
         trainable_dtypes=sorted({str(parameter.dtype).removeprefix("torch.") for parameter in trainable}),
         has_own_loss=trainer.compute_loss_func is not None or any(map(sources.is_user_function, own_loss)),
         is_compiled=bool(trainer.args.torch_compile) or any("_orig_mod" in name for name, _ in model.named_modules()),
-        compiled_parts=[name[:-10] for name, _ in model.named_modules() if name.endswith("._orig_mod")],
         trainer_class=type(trainer).__name__,
         collator=getattr(trainer.data_collator, "__name__", type(trainer.data_collator).__name__),
         has_metric=trainer.compute_metrics is not None,
@@ -112,6 +141,21 @@ def read_model(trainer: Any) -> Model:
         optimizer_given=trainer.optimizer is not None and trainer.state.global_step == 0,
         optimizer_rate=float(max(initial)) if rates else None,
         saves_tokenizer=own_tokenizer(trainer) is not None,
+        pad=getattr(config, "pad_token_id", None),
+        decoder_start=getattr(config, "decoder_start_token_id", None),
+        modality="audio" if getattr(base, "main_input_name", "") in ("input_features", "input_values") else "",
+        source=str(getattr(base, "name_or_path", "")),
+        source_vocabulary=_source_vocabulary(base),
+        tied=_tied(model),
+        not_contiguous=[name for name, parameter in model.named_parameters() if not parameter.is_contiguous()],
+        generation_settings_in_config=compat.generation_settings_in_config(base),
+        rescales_pixels=getattr(trainer.processing_class, "do_rescale", False) is True,
+        dataset_type=type(data).__name__,
+        dataset_keys=[str(key) for key in data][:50]
+        if isinstance(data, Mapping) or compat.is_data_frame(data)
+        else None,
+        reads_raw_columns=compat.has_transform(data) or sources.is_user_callable(trainer.data_collator),
+        evaluates_on_training_set=data is trainer.eval_dataset,
     )
 
 
@@ -153,28 +197,44 @@ def read_tokenizer(variable: str, tokenizer: Any) -> Tokenizer:
     ids = tokenizer.pad_token_id, tokenizer.eos_token_id, tokenizer.bos_token_id, tokenizer.unk_token_id
     added = [number for number, token in tokenizer.added_tokens_decoder.items() if token.special]
     special = sorted({*tokenizer.all_special_ids, *added})
-    return Tokenizer(len(tokenizer), *ids, special, tokenizer.padding_side == "left", variable, tokenizer.vocab_size)
+    return Tokenizer(
+        len(tokenizer),
+        *ids,
+        special,
+        variable,
+        tokenizer.vocab_size,
+        tokenizer.mask_token_id,
+        str(tokenizer.name_or_path),
+    )
+
+
+def _is_newer(variable: str, than: str) -> bool:
+    """Whether the notebook's history assigns to one variable later than to the other."""
+    history = "\n".join(shell.history_manager.input_hist_raw) if (shell := sources.shell()) else ""
+
+    def last_assigned(name: str) -> int:
+        pattern = rf"^[ \t]*(\w+, *)*{re.escape(name)}(, *\w+)* *=(?!=)(?!.*,$)"
+        return max((match.start() for match in re.finditer(pattern, history, re.M)), default=-1)
+
+    return last_assigned(variable) > last_assigned(than) >= 0
 
 
 def read_notebook(trainer: Any, namespace: Mapping[str, Any]) -> Notebook:
     variables = {name: value for name, value in list(namespace.items()) if name[0] != "_"}
     notebook = Notebook(next((name for name, value in variables.items() if value is trainer), "trainer"))
     named = {id(value) for value in variables.values()}
-    others = [value for value in variables.values() if issubclass(type(value), Trainer) and value is not trainer]
-    if others:
+    if any(issubclass(type(value), Trainer) and value is not trainer for value in variables.values()):
         return notebook  # with several Trainers, a variable may well belong to another
-    model = variables.get("model")
+    model: Any = variables.get("model")
     if issubclass(type(model), torch.nn.Module) and trainer.model_init is None and id(trainer.model) not in named:
         shared = {id(parameter) for parameter in trainer.model.parameters()}
-        is_twin = type(compat.base_model(model)) is type(compat.base_model(trainer.model))
-        if is_twin and shared.isdisjoint(map(id, model.parameters())):  # type: ignore[union-attr]
+        if shared.isdisjoint(map(id, model.parameters())) and _is_newer("model", notebook.trainer):
             notebook.drifted.append("model")
-    arguments = [value for value in variables.values() if type(value) is type(trainer.args)]
-    if len(arguments) == 1 and id(trainer.args) not in named and isinstance(trainer.args, TrainingArguments):
-        held, meant = plain_arguments(trainer.args), plain_arguments(arguments[0])
-        if held["output_dir"] == meant["output_dir"]:
-            names = [name for name in held.keys() & meant.keys() - VOLATILE_ARGUMENTS if held[name] != meant[name]]
-            notebook.drifted_arguments = {name: (held[name], meant[name]) for name in sorted(names)}
+    for name, value in variables.items() if id(trainer.args) not in named else ():
+        if type(value) is type(trainer.args) and _is_newer(name, notebook.trainer):
+            held, meant = plain_arguments(trainer.args), plain_arguments(value)
+            names = [key for key in held.keys() & meant.keys() - VOLATILE_ARGUMENTS if held[key] != meant[key]]
+            notebook.drifted_arguments = {key: (held[key], meant[key]) for key in sorted(names)}
     return notebook
 
 

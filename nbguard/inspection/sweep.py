@@ -42,7 +42,7 @@ class Sweep:
         else:
             self.by_columns(*arrow, started + seconds)
             # A library's collator fails on what the columns show. The user's own may fail on anything.
-            if sources.is_user_function(source.collator) or sources.is_user_class(type(source.collator)):
+            if sources.is_user_callable(source.collator):
                 self.by_rows(time.monotonic() + seconds / 5, measuring=False)
         for rows in [*self._data.kinds.values(), *(r for c in self._data.columns.values() for r in c.flagged.values())]:
             rows.first_met = source.first_met(rows.numbers)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from nbguard import guard, options, session
+from nbguard import guard, options, rules, session
+from nbguard.errors import CheckFailed, UsageError
 from nbguard.fixes import patches
 
 Namespace = Mapping[str, Any]
@@ -37,8 +39,20 @@ def unpatch(words: list[str], namespace: Namespace) -> None:
     print(*patches.listing(), sep="\n")
 
 
+def explain(words: list[str], namespace: Namespace) -> None:
+    """explain [CODE]: a rule's page, or the cause of the last exception"""
+    if words:
+        print(rules.page_of(words[0]))
+    elif (error := getattr(sys, "last_value", None)) is None:
+        raise UsageError("No exception has been raised yet. For a rule's page, add its code.")
+    elif isinstance(error, CheckFailed) and session.latest is not None:
+        session.view().show(session.latest)
+    else:
+        session.report_on(error, options.Options(), namespace, session.view())
+
+
 COMMANDS: dict[str, Callable[[list[str], Namespace], None]] = {
-    command.__name__: command for command in (on, off, patch, unpatch)
+    command.__name__: command for command in (on, off, patch, unpatch, explain)
 }
 
 

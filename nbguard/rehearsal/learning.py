@@ -136,7 +136,18 @@ class LearningProbe:
         if self._can_read_values:
             stepped = [parameter for parameter in trainable.values() if id(parameter) in held]
             learning.has_moved = any(self._weights.has_moved(parameter) is not False for parameter in stepped)
+            learning.underflowed = _underflowed(optimizer)
             learning.rounded_away = _rounded_away(stepped, max((rate for _, rate in learning.rates), default=0))
+
+
+def _underflowed(optimizer: Any) -> float:
+    """Adam divides by the root of the squared gradients, so where only they are zero its next update explodes."""
+    halves = [
+        state for state in optimizer.state.values() if getattr(state.get("exp_avg_sq"), "dtype", None) == torch.float16
+    ]
+    moments = [(state["exp_avg"].flatten()[:4096], state["exp_avg_sq"].flatten()[:4096]) for state in halves]
+    lost = sum(int(((mean != 0) & (square == 0)).sum()) for mean, square in moments)
+    return lost / max(sum(int((mean != 0).sum()) for mean, _ in moments), 1)
 
 
 def _rounded_away(parameters: list[torch.nn.Parameter], peak_rate: float) -> float:
@@ -148,6 +159,13 @@ def _rounded_away(parameters: list[torch.nn.Parameter], peak_rate: float) -> flo
             half_bit = torch.exp2(some.log2().floor() - FINAL_BITS[parameter.dtype])
             lost += (half_bit > peak_rate).float().mean().item() * parameter.numel()
     return lost / max(sum(parameter.numel() for parameter in parameters), 1)
+
+
+def scheduler_settings(scheduler: Any) -> tuple[float, int | None]:
+    """The highest rate that the user set, and the number of steps that the scheduler was made for, if it says."""
+    keywords = [getattr(function, "keywords", {}) for function in getattr(scheduler, "lr_lambdas", ())]
+    steps = next((given["num_training_steps"] for given in keywords if "num_training_steps" in given), None)
+    return float(max(getattr(scheduler, "base_lrs", [0]))), steps or getattr(scheduler, "T_max", None)
 
 
 def learning_rates(scheduler: Any, run: Run, parts: list[Any]) -> list[tuple[int, float]]:

@@ -127,7 +127,7 @@ class Rehearsal:
         with self.recorder.attempt("data", "making the training loader") as attempt:
             loader = passing_on(real)
         if attempt.failure is not None:
-            attempt.failure.facts |= {"dataset": TRAIN, "type": type(self.trainer.train_dataset).__name__}
+            attempt.failure.facts |= {"dataset": TRAIN}
             self.recorder.miss("train", "the training loader could not be made")
             raise AlreadyRecorded
         base = compat.torch_loader(loader)
@@ -287,6 +287,7 @@ class Rehearsal:
             steer.numbers = steering.step_numbers(run, [], max(len(steer.numbers), 1), exact=True)
         evidence.scheduler, evidence.warmup = type(scheduler).__name__, self.trainer.args.get_warmup_steps(run.total)
         with self.recorder.attempt("train", "the learning-rate scheduler"):
+            evidence.nominal_rate, evidence.scheduler_steps = learning.scheduler_settings(scheduler)
             stepped = [thing for thing in graph.reachable(scheduler) if not torch.is_tensor(thing)]
             evidence.rates = learning.learning_rates(scheduler, run, stepped)
 

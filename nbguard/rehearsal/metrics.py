@@ -164,10 +164,10 @@ class MetricProbe:
             good.failure.facts["trained"] = True
             self._recorder.record(good.failure, self._doubt)
         elif good:
-            poor = trials.get("empty") or trials["one class"]
+            poor = trials.get("empty") or trials["wrong"]
             evaluation.good_results, evaluation.poor_results = _numbers(good.results), _numbers(poor.results)
             for name, trial in trials.items():
-                if trial.failure is not None:
+                if trial.failure is not None and name in CIRCUMSTANCES:
                     self._record_possible(name, trial.failure)
         return actual.results
 

@@ -90,7 +90,13 @@ def variants(predictions: Any, labels: Any, task: str, generation: Generation | 
                 "one class",
                 _as_scores(np.full_like(labels, labels[labels >= 0].min(initial=labels.max())), predictions),
             )
-    elif predictions.shape == labels.shape and labels.ndim == 2 and np.isin(labels, (0, 1)).all():
-        if predictions.dtype.kind == "f" and labels.shape[1] > 1:
-            yield "good", ((2 * labels - 1) * CONFIDENT).astype(predictions.dtype)
-            yield "one class", np.full_like(predictions, -CONFIDENT)
+            yield "wrong", _as_scores((labels + 1) % predictions.shape[-1], predictions)
+    elif predictions.dtype.kind != "f" or predictions.size != labels.size:
+        return
+    elif labels.size == len(labels):
+        scores = labels.reshape(predictions.shape).astype(predictions.dtype)
+        yield "good", scores + 0.1 * (scores.mean() - scores)
+        yield "wrong", scores.max() + scores.min() - scores
+    elif labels.ndim == 2 and np.isin(labels, (0, 1)).all():
+        good = ((2 * labels - 1) * CONFIDENT).astype(predictions.dtype)
+        yield from (("good", good), ("one class", np.full_like(good, -CONFIDENT)), ("wrong", -good))

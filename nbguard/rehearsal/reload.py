@@ -12,12 +12,12 @@ import psutil
 import safetensors
 import torch
 from transformers import AutoTokenizer, PreTrainedModel
-from transformers.utils import cached_file
 
 from nbguard import compat
 from nbguard.evidence.loop import Reload
 from nbguard.evidence.setup import Checkpoint
 from nbguard.inspection.checkpoint import WEIGHTS
+from nbguard.inspection.setup import source_folder
 from nbguard.isolation.tensors import byte_count
 from nbguard.report.words import clipped
 
@@ -95,21 +95,18 @@ def _needs_own_arguments(cls: type) -> bool:
     return any(p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY) for p in parameters)
 
 
-def _whole_model(model: Any, checkpoint: Checkpoint, inputs: Mapping[str, Any] | None) -> Reload:
-    reload = Reload(f"loaded with `{type(model).__name__}.from_pretrained`")
+def _whole_model(model: Any, checkpoint: Checkpoint, inputs: Mapping[str, Any] | None, **settings: object) -> Reload:
+    reload = Reload(f"loaded with `{type(model).__name__}.from_pretrained`", forgotten_settings=settings)
+    options = {"output_loading_info": True, "local_files_only": True, "ignore_mismatched_sizes": True}
     try:
-        loaded, info = type(model).from_pretrained(
-            checkpoint.path,
-            output_loading_info=True,
-            local_files_only=True,
-            dtype=model.dtype,
-            ignore_mismatched_sizes=True,
-        )
+        loaded, info = type(model).from_pretrained(checkpoint.path, dtype=model.dtype, **options, **settings)
     except Exception as error:
         reload.error = f"{type(error).__name__}: {clipped(str(error))}"
         return reload
     reload.missing, reload.unexpected = sorted(info["missing_keys"]), sorted(info["unexpected_keys"])
     if misfits := sorted(key if isinstance(key, str) else key[0] for key in info["mismatched_keys"]):
+        if not settings and loaded.config.num_labels != model.config.num_labels:
+            return _whole_model(model, checkpoint, inputs, num_labels=model.config.num_labels)
         reload.error = f"the saved `{misfits[0]}` has another shape than the saved config describes"
         return reload
     _compare(model, loaded, reload)
@@ -119,9 +116,7 @@ def _whole_model(model: Any, checkpoint: Checkpoint, inputs: Mapping[str, Any] |
 
 def _base_keys(base: Any) -> set[str] | None:
     """The tensor names of the checkpoint that the base model came from, if it is on this disk."""
-    try:
-        folder = Path(cached_file(base.name_or_path, "config.json", local_files_only=True)).parent
-    except (OSError, ValueError, TypeError):
+    if (folder := source_folder(base)) is None:
         return None
     names: set[str] = set()
     for path in folder.glob("model*.safetensors"):
@@ -134,7 +129,7 @@ def _adapter(model: Any, checkpoint: Checkpoint, inputs: Mapping[str, Any] | Non
     from peft import PeftModel, get_peft_model_state_dict
 
     base = model.get_base_model()
-    base_keys = _base_keys(base) if isinstance(base, PreTrainedModel) and base.name_or_path else None
+    base_keys = _base_keys(base)
     expected = get_peft_model_state_dict(model, adapter_name=model.active_adapter, save_embedding_layers=False)
     reload = _tensor_by_tensor(model, checkpoint, expected)
     if not checkpoint.is_adapter:

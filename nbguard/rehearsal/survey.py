@@ -22,6 +22,7 @@ from nbguard.inspection.columns import Limits, Overlap
 from nbguard.inspection.source import Source
 from nbguard.inspection.sweep import Sweep
 from nbguard.isolation import graph, process, streams
+from nbguard.patching import passing_on
 from nbguard.rehearsal import plan
 from nbguard.rehearsal.recorder import Recorder
 
@@ -72,7 +73,7 @@ class Survey:
     def read(self, name: str, loader: Any, given: Any, most_planned: int, most_batches: int | None = None) -> None:
         """Adds to `sources`, unless the loader is of a kind whose batches cannot be chosen."""
         recorder, evidence = self._recorder, self._recorder.evidence
-        data = evidence.data[name] = Data(name, has_transform=compat.has_transform(given))
+        data = evidence.data[name] = Data(name)
         if loader is None or loader.batch_sampler is None:
             recorder.note_limit(f"the rows of `{name}`: its loader is of a kind that nbguard cannot take apart")
             return
@@ -85,6 +86,8 @@ class Survey:
                 sweep.run(recorder.clock.budget * SWEEP_SHARE)
                 self._sample(found, data, sweep)
             self._plan(found, data, sweep, most_planned)
+            if data.plan and name == TRAIN:
+                self._look_at_collator(found, data, loader)
             for failure in sweep.failures:
                 recorder.record(failure)
             self.sources[name] = found
@@ -115,7 +118,9 @@ class Survey:
             return
         for name in given.column_names:
             if name not in kept.column_names:
-                data.dropped_columns[name] = str(given.data.schema.field(name).type)
+                some = given.data.column(name)[:1000]
+                is_number = str(some.type).startswith(("int", "uint", "float", "double", "bool"))
+                data.dropped_columns[name] = len(some.unique()) if is_number else 0
         arrow = compat.arrow_parts(given)
         if (
             compat.prepares_its_data(self._trainer)
@@ -163,6 +168,22 @@ class Survey:
             for number in few:
                 self._add_to_plan(found, data, sweep, number, "")
             data.plan.sort(key=lambda batch: batch.number)
+
+    def _look_at_collator(self, found: Source, data: Data, loader: Any) -> None:
+        batch, run = data.plan[0], self._recorder.evidence.run
+        rows = found.fetch(batch.rows)
+        if stored := [dict(chunks.fields(row)).get("labels") for row in rows if data.sample]:
+            targets = sum(int((np.asarray(labels) != IGNORED).sum()) for labels in stored if labels is not None)
+            collated = sum(len(row.targets) for row in tokens.token_rows(found.collate(rows)))
+            data.targets_in_rows = (targets, collated) if targets else None
+        comes_again = run is not None and run.total > (run.per_epoch or run.total) and not loader.num_workers
+        if comes_again and not data.is_stream and rows[0] is found.fetch(batch.rows)[0]:
+            copies = streams.fresh(rows)
+            passing_on(found.collator, copies)
+            with self._recorder.attempt("data", "the collator") as second:
+                passing_on(found.collator, copies)
+            if second.failure is not None:
+                second.failure.facts["second_pass"] = True
 
     def _add_to_plan(self, found: Source, data: Data, sweep: Sweep, number: int | None, reason: str) -> None:
         if number is not None and number not in found.bad_batches and all(b.number != number for b in data.plan):

@@ -7,13 +7,23 @@ from dataclasses import dataclass, field
 
 from nbguard.evidence import Evidence
 from nbguard.evidence.failures import Failure
+from nbguard.options import require_known
 from nbguard.report.model import Finding
 from nbguard.report.words import clipped
 from nbguard.rules.registry import CAUSES, RULES, Rule
 
 # The order in which causes are tried: the particular before the general.
 TOPICS = (
+    "calls",
+    "batching",
+    "rows",
+    "order",
+    "supervision",
+    "learning",
+    "schedule",
     "metrics",
+    "saving",
+    "resuming",
     "crashes",
 )
 for _topic in TOPICS:
@@ -29,6 +39,11 @@ class Judgement:
 
 def pages() -> dict[str, Rule]:
     return {rule.code: rule for rule in _in_order([*RULES, *CAUSES])}
+
+
+def page_of(code: str) -> str:
+    require_known(code, pages(), "finding code", "Use the code as the report shows it.")
+    return f"{code}\n\n{pages()[code].page}"
 
 
 def _in_order(rules: list[Rule]) -> list[Rule]:

@@ -127,6 +127,30 @@ def predictions_lose_a_row(failure: Failure, evidence: Evidence) -> Finding | No
     )
 
 
+@cause("output-cannot-be-gathered")
+def output_cannot_be_gathered(failure: Failure, evidence: Evidence) -> Finding | None:
+    """The model returns something besides tensors, which evaluation cannot gather.
+
+    Training reads only the loss. Evaluation gathers every other output, a cache or a None included.
+    """
+    frame = failure.inside("recursively_apply", "nested_concat", "nested_numpify")
+    culprit = frame and (frame.values.get("data") or frame.values.get("tensors"))
+    if (
+        failure.stage != "evaluate"
+        or not culprit
+        or culprit.device
+        or failure.kind not in ("TypeError", "AttributeError")
+    ):
+        return None
+    return finding(
+        "fail",
+        f"The model's outputs include a {culprit.kind}, which the evaluation cannot gather.",
+        "The Trainer gathers everything that the model returns besides the loss, and takes only tensors.",
+        "Leave it out of the outputs, with `use_cache=False` for a cache, or have the Trainer skip its key.",
+        'trainer.train(ignore_keys_for_eval=["its key"])',
+    )
+
+
 @cause("predictions-are-a-tuple")
 def predictions_are_a_tuple(failure: Failure, evidence: Evidence) -> Finding | None:
     """The metric takes the predictions for one array, but they are a tuple.
@@ -229,6 +253,8 @@ def metrics_never_computed(evidence: Evidence) -> Iterator[Finding]:
     reported = [name for name in evaluation.results if not TIMINGS.search(name)]
     if not evaluation.results or evaluation.metric_called or (reported and not model.has_metric):
         return
+    if any(failure.stage == "train" and failure.batch for failure in evidence.failures):
+        return  # training lacks the same labels, and its finding says so
     if evaluation.gave_labels and not evidence.arguments.get("prediction_loss_only") or set(reported) - {"eval_loss"}:
         return
     keys = next((list(batch.values) for batch, _ in evaluation.batches if batch), [])
@@ -283,7 +309,7 @@ def best_metric_backwards(evidence: Evidence) -> Iterator[Finding]:
     good, poor = (
         results.get(short) for results in (evidence.evaluation.good_results, evidence.evaluation.poor_results)
     )
-    if good is not None and poor is not None and math.isfinite(good + poor) and good != poor and "recall" not in short:
+    if good is not None and poor is not None and math.isfinite(good + poor) and good != poor:
         rises, seen = good > poor, f"It is {good:.4g} for nearly perfect predictions and {poor:.4g} for poor ones"
     elif LOWER_IS_BETTER.search(short) and "neg" not in short or short.endswith("loss"):
         rises, seen = False, "It measures error"

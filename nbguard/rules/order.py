@@ -1,0 +1,119 @@
+"""What the data set is like as a whole: its order, its passes, its classes, and what it shares with evaluation."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+from nbguard.evidence import TRAIN, Evidence
+from nbguard.report.model import Finding
+from nbguard.report.words import count
+from nbguard.rules.registry import finding, rule
+
+
+@rule("stream-runs-dry", "data")
+def stream_runs_dry(evidence: Evidence) -> Iterator[Finding]:
+    """A stream can be read only once, and the run needs it again.
+
+    An `__iter__` that returns a generator made earlier is exhausted after one pass. Training then stops early and
+    returns as if it had finished, and a second evaluation sees no rows.
+    """
+    for data in evidence.data.values():
+        if (run := evidence.run) is None or not data.is_spent_after_one_pass:
+            continue
+        steps = math.ceil(data.batches / run.accumulation)
+        if data.name == TRAIN and steps < 0.95 * run.total:
+            effect = f"Training will stop at step {steps:,} of {run.total:,}, as if it had finished."
+        elif data.name != TRAIN and run.evaluations > 1:
+            effect = "Every evaluation after the first will be empty."
+        else:
+            continue
+        yield finding(
+            "fail" if data.name == TRAIN and steps < run.total / 2 else "warn",
+            f"`{data.name}` can be read only once, and is exhausted after {count(data.total or 0, 'row')}.",
+            effect,
+            "Open the file or make the generator inside `__iter__`, so that each pass starts anew.",
+        )
+
+
+@rule("stream-repeated-by-workers", "data")
+def stream_repeated_by_workers(evidence: Evidence) -> Iterator[Finding]:
+    """Each data loader worker yields the whole stream.
+
+    A torch `IterableDataset` must share its rows out by `get_worker_info()`. Otherwise every batch comes once a worker.
+    """
+    for data in evidence.data.values():
+        if data.repeated_by_workers:
+            yield finding(
+                "warn",
+                f"Every row of `{data.name}` will be duplicated, once for each of "
+                f"{evidence.arguments['dataloader_num_workers']} workers.",
+                "Its `__iter__` never asks which worker it runs in.",
+                "Shard the stream by `get_worker_info()`, or set `dataloader_num_workers` to 0 or 1.",
+                "worker = torch.utils.data.get_worker_info()\n"
+                "rows = itertools.islice(rows, worker.id, None, worker.num_workers) if worker else rows",
+            )
+
+
+@rule("data-sorted-by-label", "data")
+def data_sorted_by_label(evidence: Evidence) -> Iterator[Finding]:
+    """The training rows come class by class.
+
+    The Trainer shuffles an ordinary data set but not a stream. With one class in each batch the loss looks good, and
+    the model ends up giving the last class to everything.
+    """
+    data = evidence.data.get(TRAIN)
+    column = data.label_column if data and not data.is_shuffled else None
+    if not data or not column or column.kind != "int" or not column.classes or column.by_row is None:
+        return
+    labels = [label for label in column.by_row.tolist() if not math.isnan(label)]
+    changes = sum(first != second for first, second in zip(labels, labels[1:]))
+    by_chance = len(labels) * (1 - sum((n / len(labels)) ** 2 for n in column.classes.values()))
+    has_long_runs = len(labels) / (changes + 1) >= 3 * evidence.arguments["per_device_train_batch_size"]
+    only_begins = len(column.classes) == 1 and data.total is None and len(labels) >= 500
+    if has_long_runs and (changes < by_chance / 10 or only_begins):
+        yield finding(
+            "warn",
+            "The training rows are sorted by label, and nothing shuffles them.",
+            f"The label changes {count(changes, 'time')} in {count(len(labels), 'row')}, so nearly every batch "
+            "has one class.",
+            "Shuffle the file beforehand, or shuffle the stream with a buffer that spans the classes.",
+            "train_dataset = train_dataset.shuffle(seed=0, buffer_size=100_000)" * data.is_stream,
+        )
+
+
+@rule("only-one-class", "data")
+def only_one_class(evidence: Evidence) -> Iterator[Finding]:
+    """Every training row has the same label.
+
+    This follows from taking the first rows of a file that is sorted by class, as IMDB is.
+    """
+    data = evidence.data.get(TRAIN)
+    column = data.label_column if data and data.read == data.total and data.read >= 16 else None
+    if data and column and len(column.classes) == 1 and (evidence.model.classes or 0) > 1:
+        yield finding(
+            "warn",
+            f"All {data.read:,} training rows have the label {next(iter(column.classes)):g}.",
+            f"The model has {evidence.model.classes} classes, and will learn to answer with that one.",
+            "Shuffle before you select a part of the data.",
+            "dataset = dataset.shuffle(seed=0).select(range(count))",
+        )
+
+
+@rule("evaluation-rows-in-training", "data")
+def evaluation_rows_in_training(evidence: Evidence) -> Iterator[Finding]:
+    """Many evaluation rows are also training rows.
+
+    The metrics then measure memory, and the best checkpoint is the most overfitted one. An input that the training set
+    itself repeats many times is not counted.
+    """
+    for data in evidence.data.values():
+        if data.name != TRAIN and data.shared_with_training >= max(0.2 * data.read, 8):
+            is_meant = evidence.model.evaluates_on_training_set or "train" in data.name
+            yield finding(
+                "info" if is_meant else "warn",
+                f"{data.shared_with_training:,} of the {data.read:,} rows of `{data.name}` are also in the "
+                "training set.",
+                "Their `input_ids` are identical, so this overlap leaks into the evaluation and flatters it.",
+                "Remove duplicates, then split once and use both halves of that one split.",
+            )

@@ -1,0 +1,240 @@
+"""Will the result be usable: saving, loading back, and the lines after `train()`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from nbguard.evidence import Evidence
+from nbguard.evidence.failures import Failure, Value
+from nbguard.report.model import Finding, Remedy
+from nbguard.report.words import count, quoted
+from nbguard.rules.phrases import tokenizer_name
+from nbguard.rules.registry import cause, finding, rule
+
+
+@rule("output-not-writable", "save")
+def output_not_writable(evidence: Evidence) -> Iterator[Finding]:
+    """The real `output_dir` cannot be written, so the run will end at its first save."""
+    if evidence.output_problem and evidence.run and evidence.run.saves:
+        yield finding(
+            "fail",
+            f"The run cannot save to `{evidence.arguments['output_dir']}`.",
+            f"{evidence.output_problem}. The first save comes at step {evidence.run.first_save:,}.",
+            "Set `output_dir` to a folder that you can write to.",
+        )
+
+
+@cause("generation-settings-in-config")
+def generation_settings_in_config(failure: Failure, evidence: Evidence) -> Finding | None:
+    """Decoding settings are on `model.config`, where transformers 5 refuses to save them.
+
+    Older tutorials put them there. They belong on `model.generation_config`.
+    """
+    settings = evidence.model.generation_settings_in_config
+    if not settings or failure.kind != "ValueError" or "generation" not in failure.message.lower():
+        return None
+    return finding(
+        "fail",
+        f"{quoted(settings)} {'is' if len(settings) == 1 else 'are'} set on `model.config`, which then "
+        "cannot be saved.",
+        "Decoding settings belong on `model.generation_config`.",
+        "Set them there instead.",
+        "\n".join(f"model.generation_config.{name} = {value!r}" for name, value in settings.items()),
+        remedy=Remedy("move_generation_settings"),
+    )
+
+
+@cause("generation-config-invalid")
+def generation_config_invalid(failure: Failure, evidence: Evidence) -> Finding | None:
+    """The model's generation settings contradict each other, and saving checks them strictly.
+
+    Many chat models ship a temperature without `do_sample`. They load and train with no more than a notice.
+    """
+    frame = failure.inside("save_pretrained")
+    if frame is None or frame.owner != "GenerationConfig" or failure.kind != "ValueError":
+        return None
+    samples = "do_sample" in failure.message
+    return finding(
+        "fail",
+        "`model.generation_config` contradicts itself, so the model cannot be saved.",
+        failure.message,
+        "Turn sampling on, or set the sampling options to None." if samples else "Correct the settings that are named.",
+        "model.generation_config.do_sample = True" * samples,
+    )
+
+
+@cause("tied-weights-cannot-be-saved")
+def tied_weights_cannot_be_saved(failure: Failure, evidence: Evidence) -> Finding | None:
+    """Two names share one tensor, and safetensors refuses that.
+
+    A transformers model knows its tied weights. A plain module around it is saved as a bare state dict, which does not.
+    """
+    if not evidence.model.tied or failure.stage != "save" or "shar" not in failure.message:
+        return None
+    return finding(
+        "fail",
+        f"The tied weights {quoted(evidence.model.tied[0])} cannot be saved.",
+        f"They share memory, and `{evidence.model.name}` does not declare that, so safetensors refuses its state dict.",
+        "Make it a `PreTrainedModel` that lists them in `_tied_weights_keys`, untie them, or save one copy of each.",
+        "def _save(self, output_dir=None, state_dict=None):  # in a Trainer subclass\n"
+        "    super()._save(output_dir, {k: v.clone() for k, v in self.model.state_dict().items()})",
+    )
+
+
+@cause("weights-not-contiguous")
+def weights_not_contiguous(failure: Failure, evidence: Evidence) -> Finding | None:
+    """A weight is a transposed view, as in checkpoints converted from TensorFlow, and safetensors refuses those."""
+    if failure.stage != "save" or not evidence.model.not_contiguous or "contiguous" not in failure.message:
+        return None
+    return finding(
+        "fail",
+        "Some weights are not contiguous in memory, so they cannot be saved.",
+        f"That is so for {quoted(evidence.model.not_contiguous, 2)}.",
+        "Pack them once, after loading the model. No value changes.",
+        "for p in model.parameters():\n    p.data = p.data.contiguous()",
+        remedy=Remedy("make_contiguous"),
+    )
+
+
+@cause("setting-not-json")
+def setting_not_json(failure: Failure, evidence: Evidence) -> Finding | None:
+    """A tokenizer, a config or the log holds a value that JSON cannot store.
+
+    A tokenizer keeps every option that it was loaded with, such as the model's `dtype`. The error names only the type.
+    """
+    encoder = failure.inside("default")
+    if encoder is None or encoder.module != "json.encoder":
+        return None
+    saver = failure.inside("save_pretrained", "to_json_string", "save_to_json")
+    owner, key = saver.owner if saver else "", next(failure.named("key"), Value("")).text
+    kind, is_tokenizer = encoder.values["o"].kind, "Tokenizer" in owner
+    holder = "tokenizer" if is_tokenizer else "log history" if owner == "TrainerState" else owner or "data"
+    return finding(
+        "fail",
+        f"The {holder} holds `{key}` as {kind}, which cannot be written to JSON.",
+        "A tokenizer keeps the options that it was loaded with, and saves them." if is_tokenizer else failure.error,
+        f"Do not pass `{key}` when you load the tokenizer."
+        if is_tokenizer
+        else "Store a plain number, string or list there, as `.item()` and `.tolist()` give.",
+        f"del {tokenizer_name(evidence)}.init_kwargs[{key!r}]" * is_tokenizer,
+        remedy=Remedy("forget_tokenizer_option", {"name": key}) if is_tokenizer else None,
+    )
+
+
+@rule("checkpoint-without-vocabulary", "reload")
+def checkpoint_without_vocabulary(evidence: Evidence) -> Iterator[Finding]:
+    """The checkpoints hold no tokenizer.
+
+    `AutoTokenizer` does not refuse such a folder. It builds a near-empty tokenizer that reads every word as unknown.
+    """
+    checkpoint, model = evidence.checkpoint, evidence.model
+    saved_later = evidence.tail.call("tokenizer", "save_pretrained", "push_to_hub")
+    if not checkpoint or checkpoint.has_vocabulary or not model.is_pretrained or saved_later or model.saves_tokenizer:
+        return
+    if evidence.sample and model.vocabulary and evidence.tokenizer:
+        yield finding(
+            "warn",
+            "The checkpoints will hold no tokenizer.",
+            "The Trainer has no `processing_class` that is one. A tokenizer loaded from such a folder fails, or "
+            "has an empty vocabulary.",
+            "Give the Trainer the tokenizer.",
+            f"Trainer(..., processing_class={evidence.tokenizer.variable})",
+            remedy=Remedy("give_tokenizer"),
+        )
+
+
+@rule("checkpoint-loses-weights", "reload")
+def checkpoint_loses_weights(evidence: Evidence) -> Iterator[Finding]:
+    """The model that is loaded from the checkpoint is not the one that was trained.
+
+    Blocks wrapped by `torch.compile` are saved under other names. A LoRA configuration without a task omits a new head.
+    A layer that was replaced or added by hand is not in the config. Loading then fills in random weights.
+    """
+    reload, model = evidence.reload, evidence.model
+    if reload is None:
+        return
+    lost = reload.missing or reload.different
+    if lost and any("_orig_mod" in name for name in reload.unexpected):
+        yield finding(
+            "fail",
+            f"{count(len(lost), 'weight')} will be random when the checkpoint is loaded.",
+            f"`torch.compile` wrappers put `_orig_mod` in the saved names, as in `{reload.unexpected[0]}`, and "
+            "`from_pretrained` does not find them.",
+            "Compile each block in place, which keeps its names.",
+            "layer.mlp.compile()",
+            remedy=Remedy("compile_in_place"),
+        )
+    elif lost and model.is_peft:
+        head = lost[0].rpartition(".")[0].rpartition(".")[2]
+        yield finding(
+            "fail",
+            f"The adapter's checkpoint leaves out {quoted(lost, 2)}.",
+            "That is newly made or trained here, but not saved, so the reloaded model will have other values for it.",
+            "Name the `task_type`, or list the layer in `modules_to_save` and not in `target_modules`.",
+            f"LoraConfig(..., modules_to_save=[{head!r}])",
+        )
+    elif lost or reload.error or reload.unexpected or (reload.output_difference or 0) > 0.05:
+        if reload.error:
+            seen = f"Loading it fails: {reload.error}."
+        elif lost:
+            seen = f"{quoted(lost, 3)} come back with other values."
+        elif reload.unexpected:
+            seen = f"{quoted(reload.unexpected, 3)} are saved, but dropped on loading."
+        else:
+            seen = f"Its weights are the same, but its outputs differ by {reload.output_difference:.0%}."
+        yield finding(
+            "warn",
+            f"`{model.name}.from_pretrained` will not give the trained model back.",
+            seen,
+            "Describe changes to the layers in the config, or in a subclass, so that loading builds the same model.",
+        )
+
+
+@rule("checkpoint-needs-arguments", "reload")
+def checkpoint_needs_arguments(evidence: Evidence) -> Iterator[Finding]:
+    """The checkpoint is whole, but loads only if you repeat a setting.
+
+    A saved config omits two unnamed labels as the default, and BART's own default is three. Nothing is lost.
+    """
+    if evidence.reload and (settings := evidence.reload.forgotten_settings) and not evidence.reload.error:
+        given = ", ".join(f"{name}={value!r}" for name, value in settings.items())
+        yield finding(
+            "info",
+            f"To load the checkpoint, you will have to pass `{given}` again.",
+            "The saved config leaves it out, and the model's default differs. With it, every weight comes back.",
+            "Name the classes with `id2label` so that they are saved, or pass it when you load.",
+            f"{evidence.model.name}.from_pretrained(folder, {given})",
+        )
+
+
+@rule("tokenizer-reloads-differently", "reload")
+def tokenizer_reloads_differently(evidence: Evidence) -> Iterator[Finding]:
+    """The tokenizer that is loaded from the checkpoint does not encode as the live one does."""
+    if evidence.reload and evidence.reload.tokenizer_problem:
+        yield finding(
+            "warn",
+            "The checkpoint's tokenizer is not the one that the model is trained with.",
+            f"Once saved and loaded, {evidence.reload.tokenizer_problem}.",
+            "Pass such changes as options when you load the tokenizer, so that they are saved with it.",
+        )
+
+
+@rule("later-line-will-fail", "finish")
+def later_line_will_fail(evidence: Evidence) -> Iterator[Finding]:
+    """A line after `train()` uses a name or a method that does not exist.
+
+    It fails only once the whole run is over, perhaps with nothing saved. Those lines are read, not run.
+    """
+    for missing in evidence.tail.missing:
+        close = "save_model" if missing.role == "trainer" and missing.name.startswith("save") else missing.close
+        close = "save_pretrained" if missing.role == "model" and missing.name.startswith("save") else close
+        yield finding(
+            "fail",
+            f"After the run, this cell will fail on `{missing.name}`.",
+            f"A {missing.owner} has no method `{missing.name}`."
+            if missing.owner
+            else f"`{missing.name}` is not defined.",
+            f"Did you mean `{close}`?" if close else "Define or import it before you train.",
+            missing.place.source.replace(missing.name, close) * bool(close),
+            place=missing.place,
+        )
