@@ -14,7 +14,7 @@ from nbguard import compat, interception
 from nbguard.errors import CannotRehearse
 from nbguard.evidence import Evidence
 from nbguard.evidence.setup import Tail
-from nbguard.inspection import checkpoint, failures, setup
+from nbguard.inspection import checkpoint, devices, failures, placement, setup
 from nbguard.isolation import process
 from nbguard.isolation.interrupts import Clock
 from nbguard.isolation.sandbox import Sandbox, memory_given_back
@@ -99,6 +99,9 @@ def _inspect(request: Request, recorder: Recorder) -> Any:
         evidence.tokenizer = None if tokenizer is None else setup.read_tokenizer(variable, tokenizer)
     with recorder.optional("the notebook's variables"):
         evidence.notebook = setup.read_notebook(trainer, request.namespace)
+    with recorder.optional("the devices"):
+        evidence.hardware = devices.read_hardware(trainer.args)
+        evidence.hardware.holdings = placement.holdings(trainer.model, trainer.optimizer)
     evidence.tail = request.tail
     evidence.gaps += filter(None, [request.tail.gap])
     evidence.output_problem = setup.output_problem(trainer.args.output_dir)

@@ -16,6 +16,7 @@ from nbguard.patching import replaced
 
 # The Trainer's private methods, by the part that they play. They are the same from 4.57 on.
 EVALUATE, CHOOSE_BEST, SAVE = "_evaluate", "_determine_best_metric", "_save_checkpoint"
+BATCH_SIZE = "_train_batch_size"
 
 
 def versions() -> dict[str, str]:
@@ -200,16 +201,30 @@ def resuming_from(real_folder: str, scratch_folder: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def xla_random_state() -> Iterator[None]:
-    """XLA's state is one integer that every sync advances, so pending work is run before it is read and set."""
+    """XLA's state is one integer that every sync advances, so pending work is run before it is set again.
+
+    Its counters cannot be set, only cleared, which puts them back where nothing had been compiled before.
+    """
     import torch_xla
     import torch_xla.core.xla_model as xm
+    from torch_xla.debug import metrics
 
-    state = xm.get_rng_state()
+    state, has_compiled = xm.get_rng_state(), metrics.counter_value("UncachedCompile")
     try:
         yield
     finally:
         torch_xla.sync(wait=True)
         xm.set_rng_state(state)
+        if not has_compiled:
+            metrics.clear_all()
+
+
+def peak_memory(device: torch.device) -> int | None:
+    if device.type == "cuda":
+        return int(torch.cuda.max_memory_allocated(device))
+    if device.type == "xla" and sys.modules["torch_xla.runtime"].device_type() == "TPU":
+        return int(sys.modules["torch_xla.core.xla_model"].get_memory_info(device).get("peak_bytes_used", 0)) or None
+    return int(torch.mps.driver_allocated_memory()) if device.type == "mps" else None
 
 
 @contextlib.contextmanager

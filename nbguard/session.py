@@ -9,6 +9,7 @@ from typing import Any
 
 from nbguard import interception, sources, withholding
 from nbguard.errors import UsageError
+from nbguard.launching import Mailbox
 from nbguard.options import Options
 from nbguard.patching import python_random_kept
 from nbguard.report.model import Report
@@ -121,6 +122,7 @@ class Gate:
 
     def __init__(self, options: Options, namespace: Mapping[str, Any], view: View, then_train: bool) -> None:
         self._options, self._namespace, self._view, self._then_train = options, namespace, view, then_train
+        self.mailbox = Mailbox()
         self.report: Report | None = None
         self.has_seen_call = False
 
@@ -129,10 +131,7 @@ class Gate:
         try:
             if is_first := not self.has_seen_call:
                 self.has_seen_call = True
-                namespace = {**self._namespace, **caller.f_locals}
-                self.report = check(
-                    trainer, self._options, namespace, self._view, args, kwargs, caller, self._then_train
-                )
+                self.report = self._check(trainer, args, kwargs, caller)
         finally:
             if self.report is None or self.report.withheld:
                 withholding.protect(trainer)
@@ -140,6 +139,23 @@ class Gate:
             raise withholding.Withheld
         if is_first:
             grant_clearance(trainer)
+
+    def _check(self, trainer: Any, args: tuple[Any, ...], kwargs: dict[str, Any], caller: FrameType) -> Report:
+        namespace, is_child = {**self._namespace, **caller.f_locals}, self.mailbox.is_in_child
+        view = View() if is_child else self._view
+        report = check(trainer, self._options, namespace, view, args, kwargs, caller, self._then_train)
+        if is_child:
+            if trainer.is_world_process_zero():
+                if not report.withheld:
+                    print(f"nbguard: {report.verdict}. {report.headline}", flush=True)
+                self.mailbox.send(report)
+            if report.withheld:
+                self.mailbox.leave_quietly()
+        return report
+
+    def collect_from_children(self) -> None:
+        if not self.has_seen_call and (report := self.mailbox.receive()) is not None:
+            self.has_seen_call, self.report = True, publish(report, self._view)
 
 
 @python_random_kept()

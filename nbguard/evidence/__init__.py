@@ -7,6 +7,7 @@ from typing import Any
 
 from nbguard.evidence.data import Data, TokenRow
 from nbguard.evidence.failures import Failure
+from nbguard.evidence.hardware import Hardware, Xla
 from nbguard.evidence.loop import Evaluation, Learning, Reload, Restore, Run
 from nbguard.evidence.setup import Checkpoint, Model, Notebook, Tail, Tokenizer
 
@@ -23,12 +24,16 @@ class Evidence:
     resume_from: Checkpoint | None = None
     resume_asked: bool = False
     output_problem: str = ""
+    hardware: Hardware = field(default_factory=Hardware)
 
     data: dict[str, Data] = field(default_factory=dict)
     run: Run | None = None
     learning: Learning = field(default_factory=Learning)
     evaluation: Evaluation = field(default_factory=Evaluation)
+    xla: Xla | None = None
     checkpoint: Checkpoint | None = None
+    save_seconds: float = 0.0
+    saved_by_model: Checkpoint | None = None  # what a later `model.save_pretrained` writes
     reload: Reload | None = None
     restore: Restore = field(default_factory=Restore)
     failures: list[Failure] = field(default_factory=list)

@@ -80,6 +80,8 @@ class Data:
     sample: list[TokenRow] = field(default_factory=list)
     decoded: list[tuple[str, bool]] = field(default_factory=list)  # text, trained on
     pairs: tuple[int, int] = (0, 0)  # preference pairs sampled, and those with two identical sides
+    shapes: int = 0  # of its batches
+    all_shapes_counted: bool = False
     seconds_per_batch: float = 0.0
 
     @property

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -48,13 +50,8 @@ class Batch:
 
     @property
     def size(self) -> int:
-        """Elements in the largest tensor, which a step's time grows with."""
-        sizes = [1]
-        for value in self.values.values():
-            sizes.append(1)
-            for extent in value.shape or ():
-                sizes[-1] *= extent
-        return max(sizes)
+        """The number of elements, which a step's time grows with."""
+        return sum(math.prod(value.shape or ()) for value in self.values.values()) or 1
 
 
 @dataclass
@@ -77,6 +74,12 @@ class Failure:
     @property
     def error(self) -> str:
         return f"{self.kind}: {self.message}" if self.message else self.kind
+
+    @property
+    def is_out_of_memory(self) -> bool:
+        return "MemoryError" in self.kind or bool(
+            re.search("out of memory|t allocate memory|RESOURCE_EXHAUSTED", self.message)
+        )
 
     def inside(self, *functions: str) -> Frame | None:
         """The innermost frame of one of these functions."""

@@ -42,7 +42,7 @@ class LossForm:
 class Learning:
     steps: int = 0
     micro_steps: list[MicroStep] = field(default_factory=list)
-    optimizer_seconds: list[float] = field(default_factory=list)
+    update_seconds: list[float] = field(default_factory=list)  # clipping and the optimizer
     optimizer: str = ""
     has_scaler: bool = False
     sizes: dict[str, int] = field(default_factory=dict)  # of the trainable parameters, in the model's order
@@ -67,7 +67,6 @@ class Learning:
     scheduler_steps: int | None = None  # that it was made for
     nominal_rate: float = 0.0
     warmup: int = 0
-    devices: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass

@@ -39,6 +39,9 @@ class Model:
     source: str = ""  # the name or folder that it was loaded from
     source_vocabulary: int | None = None
     tied: list[list[str]] = field(default_factory=list)
+    untied: list[str] = field(default_factory=list)  # inner models whose config ties what is not tied
+    collator_pads: bool = False
+    has_own_callbacks: bool = False
     not_contiguous: list[str] = field(default_factory=list)
     generation_settings_in_config: dict[str, object] = field(default_factory=dict)
     rescales_pixels: bool = False
@@ -76,6 +79,7 @@ class TailCall:
     role: str
     method: str
     place: Place
+    keywords: list[str] = field(default_factory=list)
 
 
 @dataclass

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 from unittest import mock
 
+from nbguard import compat
 from nbguard.fixes import patches
 from nbguard.patching import passing_on, replaced
 
@@ -115,3 +116,12 @@ def drop_loss_argument(target: Target) -> str:
 
     target.set(target.trainer, "compute_loss", compute_loss)
     return f"`compute_loss` is now called without `num_items_in_batch`. {let_trainer_scale_loss(target)}"
+
+
+@action
+def split_batches(target: Target, rows: int, steps: int) -> str:
+    trainer = target.trainer
+    target.set(trainer.args, "per_device_train_batch_size", rows)
+    target.set(trainer.args, "gradient_accumulation_steps", steps)
+    target.set(trainer, compat.BATCH_SIZE, trainer.args.train_batch_size)
+    return f"A step now accumulates {steps} batches of {rows}."

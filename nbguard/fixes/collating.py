@@ -108,3 +108,9 @@ def _add_attention_mask(pad: int, batch: Any) -> None:
 def add_attention_mask(target: Target, pad: int) -> str:
     _adjust(target, after=functools.partial(_add_attention_mask, pad))
     return "Each batch now has an `attention_mask` that hides the padding."
+
+
+@action
+def pad_to_width(target: Target, width: int) -> str:
+    target.set(target.trainer.data_collator, "pad_to_multiple_of", width)
+    return f"Every batch is now padded to {width} tokens."

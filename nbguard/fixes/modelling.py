@@ -39,6 +39,14 @@ def resize_embeddings(target: Target) -> str:
 
 
 @action
+def tie_weights(target: Target, names: list[str]) -> str:
+    with _reversibly(target):
+        for name in names:
+            target.trainer.model.get_submodule(name).tie_weights()
+    return "The embeddings are tied again."
+
+
+@action
 def make_contiguous(target: Target) -> str:
     with _reversibly(target):
         for parameter in target.trainer.model.parameters():

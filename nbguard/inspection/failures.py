@@ -18,6 +18,7 @@ from nbguard.evidence.failures import Failure, Frame, Value
 from nbguard.report.words import clipped, count
 
 PASSING_ON = ("passing_on", "__torch_function__")
+IN_THE_REAL_RUN_TOO = ("nbguard.fixes.", "nbguard.withholding")
 MOST_ITEMS = 48
 MOST_ELEMENTS = 4_000_000
 
@@ -92,6 +93,7 @@ def _is_own(frame: FrameType) -> bool:
 def is_own_bug(error: BaseException) -> bool:
     """Whether nbguard's code raised it, or called a library on its own account."""
     own = [frame for frame, _ in traceback.walk_tb(error.__traceback__) if _is_own(frame)]
+    own = [frame for frame in own if not frame.f_globals["__name__"].startswith(IN_THE_REAL_RUN_TOO)]
     while len(own) > 1 and own[-1].f_code.co_name == "__torch_function__":
         own.pop()  # whoever asked for the operation answers for it
     return bool(own) and own[-1].f_code.co_name not in PASSING_ON and not isinstance(error, OutOfRange)

@@ -96,11 +96,18 @@ def _source_vocabulary(model: Any) -> int | None:
     return json.loads((folder / "config.json").read_bytes()).get("vocab_size") if folder else None
 
 
-def _tied(model: Any) -> list[list[str]]:
+def tied_names(model: Any) -> list[list[str]]:
     names: dict[int, list[str]] = {}
     for name, parameter in model.named_parameters(remove_duplicate=False):
         names.setdefault(id(parameter), []).append(name)
     return [group for group in names.values() if len(group) > 1]
+
+
+def _is_untied(module: Any) -> bool:
+    if not isinstance(module, PreTrainedModel) or not getattr(module.config, "tie_word_embeddings", False):
+        return False
+    output = getattr(module.get_output_embeddings(), "weight", None)
+    return output is not None and output.device.type == "xla" and output is not module.get_input_embeddings().weight
 
 
 def parameter_count(parameter: torch.Tensor) -> int:
@@ -146,7 +153,12 @@ def read_model(trainer: Any) -> Model:
         modality="audio" if getattr(base, "main_input_name", "") in ("input_features", "input_values") else "",
         source=str(getattr(base, "name_or_path", "")),
         source_vocabulary=_source_vocabulary(base),
-        tied=_tied(model),
+        tied=tied_names(model),
+        untied=[name for name, module in model.named_modules() if name and _is_untied(module)],
+        collator_pads=hasattr(trainer.data_collator, "pad_to_multiple_of"),
+        has_own_callbacks=any(
+            sources.is_user_class(type(c)) or "Stopping" in type(c).__name__ for c in trainer.callback_handler.callbacks
+        ),
         not_contiguous=[name for name, parameter in model.named_parameters() if not parameter.is_contiguous()],
         generation_settings_in_config=compat.generation_settings_in_config(base),
         rescales_pixels=getattr(trainer.processing_class, "do_rescale", False) is True,

@@ -6,6 +6,7 @@ import ast
 import builtins
 import difflib
 import linecache
+import re
 from collections.abc import Iterator
 from types import FrameType
 from typing import Any
@@ -80,10 +81,12 @@ class _Reader:
                 leaves = any(isinstance(node, ast.Return | ast.Raise) for node in ast.walk(statement))
                 certain = all(ends) if choice is not None else certain and not leaves
             elif isinstance(statement, ast.With):
-                suppresses = any("suppress" in ast.unparse(item) for item in statement.items)
+                changes_outcome = any(
+                    re.search("suppress|Gathered|summon", ast.unparse(item)) for item in statement.items
+                )
                 for item in statement.items:
                     self._expression(item.context_expr, certain)
-                self._read(statement.body, certain and not suppresses)
+                self._read(statement.body, certain and not changes_outcome)
             elif not isinstance(statement, SCOPES):
                 is_compound = hasattr(statement, "body") or hasattr(statement, "cases")
                 self._expression(statement, certain and not is_compound)
@@ -131,7 +134,14 @@ class _Reader:
             owner, method = self._value(node.func.value), node.func.attr
             if (role := self._role(owner)) and (certain or role == "tokenizer"):
                 if hasattr(owner, method) or f".{method}" in self._rebound:
-                    self._tail.calls.append(TailCall(role, method, sources.place(self._filename, node.lineno)))
+                    self._tail.calls.append(
+                        TailCall(
+                            role,
+                            method,
+                            sources.place(self._filename, node.lineno),
+                            [str(k.arg) for k in node.keywords],
+                        )
+                    )
                 elif certain:
                     self._miss(method, node, dir(owner), type(owner).__name__, role)
         may_be_skipped = isinstance(node, ast.BoolOp | ast.IfExp | ast.AnnAssign) or hasattr(node, "generators")

@@ -33,6 +33,7 @@ class Operations(TorchFunctionMode):
         super().__init__()
         self._weights = weights
         self.observers: dict[str, list[Callable[..., None]]] = {}
+        self.after: Callable[[str], None] | None = None
 
     def observe(self, name: str, observer: Callable[..., None]) -> None:
         self.observers.setdefault(name, []).append(observer)
@@ -48,7 +49,10 @@ class Operations(TorchFunctionMode):
             self._before_write(args[0] if args else kwargs.get("tensor"), source)
         elif "out" in kwargs:
             self._before_write(kwargs["out"], None)
-        return func(*args, **kwargs)
+        result = func(*args, **kwargs)
+        if self.after is not None:
+            self.after(name)
+        return result
 
     def _before_write(self, target: object, source: object) -> None:
         for tensor in target if isinstance(target, list | tuple) else [target]:

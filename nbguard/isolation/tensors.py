@@ -132,7 +132,8 @@ class Weights:
         tensor, backup = entry.tensor, entry.backup
         if tensor.is_leaf:
             tensor.grad = None
-            tensor.data = entry.data
+            if tensor.device.type != "xla":  # there the old buffer has been given to the updated value
+                tensor.data = entry.data
         if backup is not None:
             values = torch.load(backup, weights_only=True) if isinstance(backup, Path) else backup
             with torch.inference_mode(tensor.is_inference()):

@@ -9,6 +9,7 @@ from typing import Any
 from nbguard import guard, options, rules, session
 from nbguard.errors import CheckFailed, UsageError
 from nbguard.fixes import patches
+from nbguard.overview import devices_report
 
 Namespace = Mapping[str, Any]
 
@@ -39,6 +40,11 @@ def unpatch(words: list[str], namespace: Namespace) -> None:
     print(*patches.listing(), sep="\n")
 
 
+def devices(words: list[str], namespace: Namespace) -> None:
+    """devices: the machine's devices, and what lies on each"""
+    session.view().show(devices_report(namespace))
+
+
 def explain(words: list[str], namespace: Namespace) -> None:
     """explain [CODE]: a rule's page, or the cause of the last exception"""
     if words:
@@ -52,7 +58,7 @@ def explain(words: list[str], namespace: Namespace) -> None:
 
 
 COMMANDS: dict[str, Callable[[list[str], Namespace], None]] = {
-    command.__name__: command for command in (on, off, patch, unpatch, explain)
+    command.__name__: command for command in (on, off, patch, unpatch, devices, explain)
 }
 
 

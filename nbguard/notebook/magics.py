@@ -88,17 +88,18 @@ class GuardMagics(Magics):
         before = session.trainers_in(namespace)
         gate, value = session.Gate(chosen, namespace, view, then_train), None
         try:
-            with interception.handled_by(gate):
+            with interception.handled_by(gate), gate.mailbox.launcher_quieted(), contextlib.ExitStack() as stack:
+                stack.callback(gate.collect_from_children)
                 value = cells.run_body(self.shell, body)
         except Withheld:
             pass
         except NbguardError:
             raise
         except Exception as error:
-            if gate.has_seen_call:
+            if not gate.has_seen_call:
+                session.report_on(error, chosen, namespace, view).raise_on_fail()
+            if gate.report is None or not gate.report.withheld:
                 raise  # the real run's, or that of a line after it
-            session.report_on(error, chosen, namespace, view).raise_on_fail()
-            raise
         if not gate.has_seen_call:
             return self._check_live(self._named_trainer(expression, before), chosen, then_train)
         if gate.report is not None:

@@ -38,6 +38,7 @@ class Evaluations:
         self._last_step: tuple[Any, Any] | None = None
         self._wants_whole = self._runs_whole = False
         self.loaders: list[Any] = []
+        self.around_step: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
         self._metric = trainer.compute_metrics and MetricProbe(
             trainer.compute_metrics, recorder, self._generation, self._raggedness, self._doubt
         )
@@ -165,8 +166,10 @@ class Evaluations:
         evidence, batch = self._evidence, self._dealer.take() if self._dealer else None
         self._recorder.progress(f"batch {len(evidence.batches) + 1}")
         self._last_step = model, dict(inputs) if isinstance(inputs, Mapping) else None
+        if self._generates() and evidence.generation_limit is None:
+            self._note_generation_limit()
         started = time.perf_counter()
-        with self._recorder.attempt("evaluate", "the evaluation step", batch) as attempt:
+        with self._recorder.attempt("evaluate", "the evaluation step", batch) as attempt, self.around_step():
             loss, logits, labels = passing_on(self._real_step, model, inputs, *args, **kwargs)
             is_finite = loss is None or loss.device.type == "xla" or bool(loss.isfinite().all())
         if attempt.failure is not None:
@@ -178,8 +181,6 @@ class Evaluations:
         if torch.is_tensor(logits) and torch.is_tensor(labels) and logits.ndim and labels.ndim:
             if len(logits) == len(labels) - 1:
                 evidence.rows_lost = len(labels), len(logits)
-        if self._generates() and evidence.generation_limit is None:
-            self._note_generation_limit()
         return loss, logits, labels
 
     def _generates(self) -> bool:

@@ -81,10 +81,6 @@ class LearningProbe:
         if torch.is_grad_enabled():
             self._ran.update(map(id, module._parameters.values()))
 
-    def on_inputs(self, inputs: Any) -> None:
-        if isinstance(inputs, Mapping) and (devices := _devices(inputs.values())):
-            self._learning.devices["batches"] = devices
-
     def before_optimizer_step(self, batches: list[Batch]) -> None:
         learning, trainer = self._learning, self._trainer
         learning.has_scaler = trainer.accelerator.scaler is not None
@@ -115,8 +111,6 @@ class LearningProbe:
         optimizer = unwrapped(trainer.optimizer)
         learning.optimizer = type(optimizer).__name__
         learning.sizes = {name: parameter_count(parameter) for name, parameter in trainable.items()}
-        states = (value for state in optimizer.state.values() for value in getattr(state, "values", list)())
-        learning.devices |= {"model": _devices(trainer.model.parameters()), "optimizer": _devices(states)}
         if trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled or not optimizer.param_groups:
             return
         held = {id(parameter): parameter for group in optimizer.param_groups for parameter in group["params"]}

@@ -24,12 +24,13 @@ from nbguard import compat
 from nbguard.errors import CannotRehearse
 from nbguard.evidence import TRAIN
 from nbguard.evidence.failures import Batch, Failure
+from nbguard.evidence.hardware import Xla
 from nbguard.evidence.loop import MicroStep
-from nbguard.inspection import setup
+from nbguard.inspection import placement, setup
 from nbguard.isolation import graph
 from nbguard.isolation.sandbox import Sandbox
 from nbguard.patching import passing_on
-from nbguard.rehearsal import learning, plan, steering
+from nbguard.rehearsal import learning, plan, steering, xla
 from nbguard.rehearsal.evaluation import Evaluations
 from nbguard.rehearsal.guards import Guards
 from nbguard.rehearsal.recorder import AlreadyRecorded, Recorder
@@ -73,9 +74,14 @@ class Rehearsal:
         self._dealer: plan.Dealer | None = None
         self._step_batches: list[Batch] = []
         self._is_resuming = self._has_ended = False
-        self._optimizer_steps, self._optimizer_started = 0, 0.0
+        self._optimizer_steps, self._update_started = 0, 0.0
         self._loaders: list[Any] = []
-        self.fewest_steps = FEWEST_STEPS
+        self._inputs: Any = None
+        self._xla: xla.XlaProbe | None = None
+        if trainer.args.device.type == "xla":
+            self.evidence.xla = Xla()
+            self._xla = xla.XlaProbe(self.evidence.xla, sandbox.operations)
+            self.evaluations.around_step = self._xla.evaluation_step
 
     def run(self, call: Call) -> None:
         trainer, recorder, real_output = self.trainer, self.recorder, self.trainer.args.output_dir
@@ -98,6 +104,8 @@ class Rehearsal:
         trainer, args, output = self.trainer, self.trainer.args, self.recorder.scratch.output
         mirror(Path(args.output_dir), output)
         args.output_dir, args.push_to_hub = str(output), False
+        if args.device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats()
         args.ignore_data_skip = True  # the plan has no use for the place in the epoch
         handler = trainer.callback_handler
         handler.callbacks = [callback for callback in handler.callbacks if not compat.is_silent_in_rehearsal(callback)]
@@ -149,7 +157,7 @@ class Rehearsal:
         run = evidence.run = steering.real_schedule(setup.plain_arguments(args), length, start)
         micro = min(run.accumulation, MOST_MICRO_BATCHES)
         batches = self.choose_batches(base, (asked or MOST_STEPS) * micro)
-        wanted = asked or max(self.fewest_steps, math.ceil(len(batches or ()) / micro))
+        wanted = asked or max(xla.STEPS if self._xla else FEWEST_STEPS, math.ceil(len(batches or ()) / micro))
         intervals = steering.callback_intervals(self.trainer.callback_handler.callbacks)
         self._steering = steering.Steering(run, steering.step_numbers(run, intervals, wanted, exact=bool(asked)))
         if self.recorder.skips("train"):
@@ -179,7 +187,11 @@ class Rehearsal:
         if evidence.arguments["eval_strategy"] != "no" or evidence.arguments["eval_on_start"] or self._tail_evaluates():
             self.evaluations.survey()
         self.survey.read(TRAIN, loader, self.trainer.train_dataset, most, run.total * run.accumulation)
-        return list(evidence.data[TRAIN].plan) if TRAIN in self.survey.sources else None
+        return (
+            plan.with_typical(evidence.data[TRAIN], most, self._xla is not None)
+            if TRAIN in self.survey.sources
+            else None
+        )
 
     def _tail_evaluates(self) -> bool:
         return self.trainer.eval_dataset is not None and self.evidence.tail.call("trainer", "evaluate") is not None
@@ -191,19 +203,25 @@ class Rehearsal:
         if self._is_resuming:
             return passing_on(self._real_step, model, inputs, *args, **kwargs)
         self._step_batches += [batch] if batch else []
-        self._probe.on_inputs(inputs)
+        self._inputs = inputs
         self.recorder.progress(f"step {self.evidence.learning.steps + 1}")
         kept = _first_rows(inputs) if self.saving.inputs is None else None
         step, started = MicroStep(batch, 0.0), time.perf_counter()
         self.evidence.learning.micro_steps.append(step)
-        with self.recorder.attempt("train", "the training step", batch):
+        counting = self._xla.step(self.evidence.learning.steps) if self._xla else contextlib.nullcontext()
+        with self.recorder.attempt("train", "the training step", batch, self._doubt_memory), counting:
             loss = passing_on(self._real_step, model, inputs, *args, **kwargs)
             step.loss = 0.0 if loss.device.type == "xla" else loss.item()
-            step.seconds = time.perf_counter() - started
+            self._update_started = time.perf_counter()
+            step.seconds = self._update_started - started
             self.saving.inputs = self.saving.inputs or kept
             return loss
         model.zero_grad()
         return torch.zeros((), device=self.trainer.args.device)
+
+    def _doubt_memory(self, failure: Failure) -> str:
+        retries = failure.is_out_of_memory and self.trainer.args.auto_find_batch_size
+        return "`auto_find_batch_size` will try smaller batches, which were not rehearsed" * retries
 
     def _choose_best(self, real: Callable[..., bool], *args: Any, **kwargs: Any) -> bool:
         with self.recorder.attempt("metrics" if "metrics" in self.evidence.reached else "evaluate", "the best model"):
@@ -251,7 +269,7 @@ class Rehearsal:
         if event == "on_optimizer_step" and not self._is_resuming:
             if self.trainer.args.device.type == "cuda":
                 torch.cuda.synchronize()
-            self.evidence.learning.optimizer_seconds.append(time.perf_counter() - self._optimizer_started)
+            self.evidence.learning.update_seconds.append(time.perf_counter() - self._update_started)
         if event == "on_step_end" and self._steering is not None:
             self._steering.before_step_end(state)
             if not self._is_resuming:
@@ -275,10 +293,20 @@ class Rehearsal:
         if event == "on_train_begin":
             self._on_train_begin(steer, state)
         elif event == "on_pre_optimizer_step":
+            started = time.perf_counter()
             with self.recorder.optional("the gradients"):
                 self._probe.before_optimizer_step(self._step_batches)
-            self._optimizer_started = time.perf_counter()
+                if steer.taken == len(steer.numbers) - 1:
+                    self._note_placement()
+            self._update_started += time.perf_counter() - started
+        elif event in ("on_log", "on_epoch_end", "on_save") and self._xla:
+            self._xla.end_quiet()
         self._has_ended |= event == "on_train_end"
+
+    def _note_placement(self) -> None:
+        trainer, hardware = self.trainer, self.evidence.hardware
+        hardware.holdings = placement.holdings(trainer.model, learning.unwrapped(trainer.optimizer), self._inputs)
+        hardware.peak = compat.peak_memory(trainer.args.device)
 
     def _on_train_begin(self, steer: steering.Steering, state: Any) -> None:
         run, scheduler, evidence = steer.run, self.trainer.lr_scheduler, self.evidence.learning
@@ -307,6 +335,8 @@ class Rehearsal:
         saves_later = saves_later or evidence.tail.call("model", "save_pretrained", "push_to_hub")
         if "save" not in evidence.reached and (has_returned and saves_later or was_cut_short and run and run.saves):
             self.saving.save_model()
+        if has_returned:
+            self.saving.save_pretrained()
         if has_returned and run is not None and not any(failure.stage == "train" for failure in evidence.failures):
             self._probe_accumulation(run.accumulation)
             self.saving.resume(self._steer_resumed)

@@ -51,6 +51,20 @@ def candidates(source: Source, data: Data) -> Iterator[tuple[int | None, str]]:
         yield source.first_met([column.shortest.row]), f"the shortest `{name}`"  # type: ignore[union-attr]
 
 
+def with_typical(data: Data, most: int, is_xla: bool) -> list[Batch]:
+    """Adds an average batch, to time. On XLA it adds more of one shape, which shows what else makes it recompile."""
+    planned = {batch.number for batch in data.plan}
+    others = [batch for batch in data.sampled if batch.number not in planned]
+    if not data.plan or not others:
+        return list(data.plan)
+    if is_xla:
+        return [*data.plan, *(batch for batch in others if batch.size == data.plan[0].size)][:most]
+    average = sum(batch.size for batch in data.sampled) / len(data.sampled)
+    if any(abs(batch.size - average) < 0.1 * average for batch in data.plan[1:]):
+        return list(data.plan)
+    return [*data.plan, min(others, key=lambda batch: abs(batch.size - average))][:most]
+
+
 class Dealer:
     """Knows which planned batch the loop is at, across epochs and whatever the loader has fetched ahead."""
 

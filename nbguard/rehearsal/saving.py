@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import shutil
+import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -65,13 +66,29 @@ class Saving:
         folder = self._recorder.scratch.path / "final"
         self._save(lambda: passing_on(self._trainer.save_model, str(folder)), folder, "saving the model")
 
+    def save_pretrained(self) -> None:
+        """Where the model's own save can differ from the Trainer's, and the lines after `train()` call it as it is."""
+        trainer, recorder, tail = self._trainer, self._recorder, self._recorder.evidence.tail
+        call = tail.call("model", "save_pretrained", "push_to_hub")
+        if call is None or "state_dict" in call.keywords or tail.call("model", "cpu", "to") or recorder.skips("save"):
+            return
+        if (trainer.args.device.type == "xla" or trainer.is_deepspeed_enabled) and hasattr(
+            trainer.model, "save_pretrained"
+        ):
+            folder = recorder.scratch.path / "pretrained"
+            with recorder.attempt("finish", "save_pretrained"):
+                passing_on(trainer.model.save_pretrained, folder)
+                recorder.evidence.saved_by_model = read_checkpoint(folder)
+
     def _save(self, save: Callable[[], None], folder: Path, where: str) -> bool:
         recorder, evidence = self._recorder, self._recorder.evidence
         self.has_failed = True
         if recorder.skips("save") or not self._has_room():
             return False
+        started = time.perf_counter()
         with recorder.attempt("save", where) as attempt:
             save()
+        evidence.save_seconds = time.perf_counter() - started
         self.has_failed = attempt.failure is not None
         if self.has_failed or not folder.is_dir() or not self._trainer.args.should_save:
             return not self.has_failed and folder.is_dir()

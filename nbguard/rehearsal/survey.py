@@ -154,6 +154,8 @@ class Survey:
             if time.perf_counter() - started > SAMPLING_SECONDS:
                 break
         data.seconds_per_batch /= max(len(data.sampled), 1)
+        if self._recorder.evidence.xla is not None:
+            _count_shapes(found, data)
         if data.sample and data.name == TRAIN and self._tokenizer is not None:
             with self._recorder.optional("decoding a row"):
                 data.decoded = tokens.decoded(data.sample[0], self._recorder.evidence.model.task, self._tokenizer)
@@ -189,6 +191,22 @@ class Survey:
         if number is not None and number not in found.bad_batches and all(b.number != number for b in data.plan):
             if (collated := sweep.collate(number)) is not None:
                 data.plan.append(self._batch(found, data, number, collated, reason))
+
+
+def _count_shapes(found: Source, data: Data) -> None:
+    """Over all the batches, where the sampled ones show that each is as wide as its longest row."""
+    data.shapes = len({tuple(value.shape for value in batch.values.values()) for batch in data.sampled})
+    data.all_shapes_counted = len(data.sampled) == found.reachable
+    lengths = {name: c.by_row for name, c in data.columns.items() if c.longest and c.by_row is not None}
+
+    def is_own_width(name: str, batch: Batch) -> bool:
+        return name in batch.values and (batch.values[name].shape or ())[1:] == (lengths[name][batch.rows].max(),)
+
+    tight = [name for name in lengths if all(is_own_width(name, batch) for batch in data.sampled)]
+    if tight and data.read == data.total:
+        batches = found.batches[: found.reachable]
+        counted = len({(len(rows), *(lengths[name][rows].max() for name in tight)) for rows in batches})
+        data.shapes, data.all_shapes_counted = max(counted, data.shapes), counted >= data.shapes
 
 
 def _ignores_workers(stream: Any) -> bool:

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from nbguard import rules
 from nbguard.evidence import TRAIN, Evidence
 from nbguard.evidence.failures import Failure
+from nbguard.forecast import forecast
 from nbguard.options import STAGES, Options
 from nbguard.report import panels
 from nbguard.report.model import Finding, Report, Stage, Status
@@ -95,7 +96,7 @@ def _headline(report: Report, evidence: Evidence, crashes: list[tuple[Finding, F
         return f"The cell raised {certain[0].kind}, so there was no run to rehearse."
     if certain:
         step, words = min(_moment(failure, evidence) for failure in certain)
-        seconds = panels.seconds_until(evidence, step)
+        seconds = expected.seconds_until(step) if (expected := forecast(evidence)) else 0
         return f"This run will crash {words}{f', about {duration(seconds)} in' if seconds >= 60 else ''}."
     if report.verdict == "fail":
         return report.findings[0].title

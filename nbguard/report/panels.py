@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 from nbguard.evidence import TRAIN, Evidence
+from nbguard.forecast import forecast
+from nbguard.report import placement
 from nbguard.report.model import Panel
-from nbguard.report.words import amount, count
+from nbguard.report.words import count, duration, listing, size
 
-
-def seconds_until(evidence: Evidence, step: int) -> float:
-    return 0.0
+METHOD = (
+    "Times are those of the rehearsed batches nearest in size to the data's average, scaled to it. Expect them to be "
+    "within about a quarter. Generation varies more, since its length changes as the model learns."
+)
 
 
 def _devices(evidence: Evidence) -> Panel | None:
-    devices, model = evidence.learning.devices, evidence.model
-    if "model" not in devices:
+    hardware = evidence.hardware
+    if not hardware.holdings:
         return None
-    parts = [f"model {amount(model.parameters)} on {devices['model']}"]
-    parts += [f"{name} {devices[name]}" for name in ("optimizer", "batches") if devices.get(name)]
-    return Panel("Devices", " · ".join(parts))
+    return placement.panel("Devices", hardware.devices, hardware.holdings, evidence.model.tied, hardware.peak)
 
 
 def _batch(evidence: Evidence) -> Panel | None:
@@ -32,11 +33,52 @@ def _batch(evidence: Evidence) -> Panel | None:
 
 
 def _forecast(evidence: Evidence) -> Panel | None:
-    if evidence.run is None:
+    if (expected := forecast(evidence)) is None:
         return None
+    run, free, gathered = expected.run, evidence.hardware.free_disk, evidence.evaluation.gathered_bytes
+    summary = [
+        count(run.total - run.start, "step") + (f", about {duration(expected.seconds)}" if expected.step else "")
+    ]
+    rows = [["a step", f"{expected.step:.3g} s"]] if expected.step else []
+    for name, first, times, seconds in (
+        ("evaluations", run.first_evaluation, run.evaluations, expected.evaluation),
+        ("saves", run.first_save, run.saves, expected.save),
+    ):
+        if first:
+            timing = (
+                f", {duration(expected.seconds_until(first))} in; {duration(seconds)} each" if expected.step else ""
+            )
+            rows.append([name, f"{times:,}, the first at step {first:,}{timing}"])
+    rows += [["an evaluation gathers", size(gathered)]] * bool(gathered)
+    notes = [METHOD if expected.step else "No time is forecast: no step could be timed, as XLA computes out of sight."]
+    if expected.checkpoint and expected.kept:
+        needed = size(expected.checkpoint * expected.kept)
+        summary.append(
+            f"{count(expected.kept, 'checkpoint')}, {needed}" + ("" if free is None else f" of {size(free)} free")
+        )
+        rows.append(["a checkpoint", size(expected.checkpoint)])
+        notes += ["`output_dir` is on a mounted drive, whose speed and free space are unknown."] * (free is None)
     curve = [[step, rate] for step, rate in evidence.learning.rates]
-    return Panel("Forecast", count(evidence.run.total, "step"), curve=curve)
+    return Panel(
+        "Forecast",
+        " · ".join(summary),
+        ["what", "expected"],
+        rows,
+        curve=curve,
+        notes=notes[: 2 * bool(evidence.learning.steps)],
+    )
+
+
+def _xla(evidence: Evidence) -> Panel | None:
+    if (xla := evidence.xla) is None or not xla.compilations:
+        return None
+    names = [*(f"batch {number + 1}" for number in range(len(xla.compilations))), "evaluation"]
+    counts = zip(names, [*xla.compilations, xla.evaluation_compilations], [*xla.fallbacks, xla.evaluation_fallbacks])
+    rows = [[name, str(n), ", ".join(f"{op} × {times}" for op, times in ops.items())] for name, n, ops in counts]
+    summary = f"compilations by batch: {listing(xla.compilations, 16)}, on the {evidence.hardware.xla_backend} backend"
+    note = "The first three steps and the first log, evaluation and save compile in any run."
+    return Panel("XLA", summary, ["part", "compilations", "fallbacks"], rows, notes=[note])
 
 
 def all_of(evidence: Evidence) -> list[Panel]:
-    return [panel for build in (_devices, _batch, _forecast) if (panel := build(evidence))]
+    return [panel for build in (_devices, _xla, _batch, _forecast) if (panel := build(evidence))]

@@ -24,11 +24,13 @@ def printable(text: str) -> str:
 
 
 def label(report: Report) -> str:
+    if not report.stages and not report.findings and not report.gaps:
+        return "INFO"  # a view, not a check
     return report.verdict.upper() if report.finished else "CHECKING"
 
 
 def aside(report: Report) -> str:
-    if not report.finished:
+    if not report.finished or not report.stages:
         return ""
     parts = [f"checked in {duration(report.seconds)}"]
     parts += ["state restored and verified"] * bool(report.restored) + ["model not trained"] * report.withheld

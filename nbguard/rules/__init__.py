@@ -14,6 +14,8 @@ from nbguard.rules.registry import CAUSES, RULES, Rule
 
 # The order in which causes are tried: the particular before the general.
 TOPICS = (
+    "devices",
+    "xla",
     "calls",
     "batching",
     "rows",

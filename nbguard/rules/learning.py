@@ -273,8 +273,8 @@ def weights_do_not_move(evidence: Evidence) -> Iterator[Finding]:
 def accumulation_scales_loss(evidence: Evidence) -> Iterator[Finding]:
     """With gradient accumulation, the loss and gradient are not those of the whole batch.
 
-    The Trainer does not divide the loss if `forward` takes `**kwargs`, trusting it to use `num_items_in_batch`. Where it
-    does not, the logged loss is too large by the number of accumulation steps, and clipping bites that much harder.
+    The Trainer does not divide the loss if `forward` takes `**kwargs`, trusting it to use `num_items_in_batch`.
+    Where it does not, the logged loss is too large by the number of accumulation steps, and clipping bites harder.
     """
     if (ratios := evidence.learning.accumulation_ratios) and evidence.run and not 0.7 < ratios[1] < 1.4:
         steps = evidence.run.accumulation

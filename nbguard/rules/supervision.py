@@ -345,7 +345,7 @@ def unknown_tokens(evidence: Evidence) -> Iterator[Finding]:
 def pairs_identical(evidence: Evidence) -> Iterator[Finding]:
     """The chosen and the rejected side of preference pairs are the same tokens.
 
-    Truncation has cut both before the place where they differ. Such a pair has no gradient, and the loss stays at 0.693.
+    Truncation has cut both before the place where they differ. Such a pair has no gradient: its loss stays 0.693.
     """
     pairs, identical = evidence.data[TRAIN].pairs if TRAIN in evidence.data else (0, 0)
     if identical > pairs / 4:
