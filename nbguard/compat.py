@@ -201,22 +201,16 @@ def resuming_from(real_folder: str, scratch_folder: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def xla_random_state() -> Iterator[None]:
-    """XLA's state is one integer that every sync advances, so pending work is run before it is set again.
-
-    Its counters cannot be set, only cleared, which puts them back where nothing had been compiled before.
-    """
+    """XLA's state is one integer that every sync advances, so pending work is run before it is set again."""
     import torch_xla
     import torch_xla.core.xla_model as xm
-    from torch_xla.debug import metrics
 
-    state, has_compiled = xm.get_rng_state(), metrics.counter_value("UncachedCompile")
+    state = xm.get_rng_state()
     try:
         yield
     finally:
         torch_xla.sync(wait=True)
         xm.set_rng_state(state)
-        if not has_compiled:
-            metrics.clear_all()
 
 
 def peak_memory(device: torch.device) -> int | None:
@@ -227,15 +221,112 @@ def peak_memory(device: torch.device) -> int | None:
     return int(torch.mps.driver_allocated_memory()) if device.type == "mps" else None
 
 
+def _release_engine(trainer: Any, before: Any) -> None:
+    if trainer.deepspeed is not None and trainer.deepspeed is not before:
+        trainer.deepspeed.destroy()
+
+
+def _destroy_groups_since(before: list[Any]) -> None:
+    c10d = torch.distributed.distributed_c10d
+    new = [group for group in c10d._world.pg_map if not any(group is old for old in before)]
+    for group in new if before else [None] * bool(new):
+        torch.distributed.destroy_process_group(group)
+
+
 @contextlib.contextmanager
 def engines_released(trainer: Any) -> Iterator[None]:
-    """A DeepSpeed engine hangs hooks on autograd nodes, where no snapshot reaches."""
-    before = trainer.deepspeed
-    try:
+    """A DeepSpeed engine hangs hooks on autograd nodes, makes process groups, and caches them in its modules."""
+    with contextlib.ExitStack() as stack:
+        if trainer.is_deepspeed_enabled:
+            import deepspeed
+
+            for module in (deepspeed.utils.groups, deepspeed.comm.comm):
+                stack.callback(vars(module).update, dict(vars(module)))
+            stack.enter_context(replaced(torch.nn.functional, "linear", torch.nn.functional.linear))
+            stack.callback(_destroy_groups_since, list(torch.distributed.distributed_c10d._world.pg_map))
+            stack.callback(_release_engine, trainer, trainer.deepspeed)
         yield
-    finally:
-        if trainer.deepspeed is not None and trainer.deepspeed is not before:
-            trainer.deepspeed.destroy()
+
+
+def fit_deepspeed_to_one_process(trainer: Any) -> None:
+    """An explicit `train_batch_size` is meant for the launch, and is judged at its number of processes."""
+    config = trainer.accelerator.state.deepspeed_plugin.hf_ds_config
+    config.config.pop("train_batch_size", None)
+    config.mismatches = [line for line in getattr(config, "mismatches", ()) if "ds train_batch_size" not in line]
+
+
+def deepspeed_warmup(steps: int) -> int:
+    import inspect
+
+    from transformers.integrations.deepspeed import HfTrainerDeepSpeedConfig
+
+    return max(steps, 1) if "max(1," in inspect.getsource(HfTrainerDeepSpeedConfig.trainer_config_finalize) else steps
+
+
+def deepspeed_ops(update: dict[str, bool] | None = None) -> dict[str, bool]:
+    """Which of DeepSpeed's native operations may be compiled. The user may have switched some off."""
+    table = getattr(sys.modules.get("deepspeed.ops"), "__compatible_ops__", {})
+    table.update(update or {})
+    return dict(table)
+
+
+def is_zero3_leaf(module: torch.nn.Module) -> bool:
+    return bool(vars(module).get("_z3_leaf"))
+
+
+def is_dealt_by_main_process(trainer: Any) -> bool:
+    return trainer.accelerator.dispatch_batches is not False
+
+
+def rebuild_accelerator(trainer: Any) -> None:
+    """After a change to what it was built from: the number of processes, or the DeepSpeed configuration."""
+    args = trainer.args
+    vars(args).pop("_setup_devices", None)
+    args._setup_devices  # noqa: B018 (resets accelerate's state, and reads the process group)
+    if args.deepspeed:
+        from accelerate.utils import DeepSpeedPlugin
+        from transformers.integrations.deepspeed import HfTrainerDeepSpeedConfig
+
+        args.hf_deepspeed_config = HfTrainerDeepSpeedConfig(args.deepspeed)
+        args.hf_deepspeed_config.trainer_config_process(args)
+        os.environ["ACCELERATE_USE_DEEPSPEED"] = "true"
+        args.deepspeed_plugin = DeepSpeedPlugin(hf_ds_config=args.hf_deepspeed_config)
+    trainer.create_accelerator_and_postprocess()
+
+
+def detach_from_process(trainer: Any, stack: contextlib.ExitStack) -> None:
+    """For as long as `stack` is open, the Trainer holds nothing that belongs to this process."""
+    handler, optimizer = trainer.callback_handler, trainer.optimizer
+    callbacks = [callback for callback in handler.callbacks if not is_silent_in_rehearsal(callback)]
+    keeps = optimizer is not None and not trainer.state.global_step
+    values: list[tuple[Any, dict[str, Any]]] = [
+        (trainer, dict.fromkeys(("accelerator", "gather_function", "deepspeed")) | {"model_wrapped": trainer.model}),
+        (trainer, {"_eval_dataloaders": {}} | ({} if keeps else {"optimizer": None, "lr_scheduler": None})),
+        (trainer.args, dict.fromkeys(("distributed_state", "deepspeed_plugin", "hf_deepspeed_config"))),
+        (
+            handler,
+            dict.fromkeys(("optimizer", "lr_scheduler", "train_dataloader", "eval_dataloader"))
+            | {"callbacks": callbacks},
+        ),
+    ]
+    for owner, attributes in values:
+        for name, value in attributes.items():
+            stack.enter_context(replaced(owner, name, value))
+
+
+def attach_to_process(trainer: Any, use_cpu: bool) -> None:
+    from transformers import modeling_utils, set_seed
+
+    for module in trainer.model.modules():
+        if isinstance(module, modeling_utils.PreTrainedModel):  # its constructor, which unpickling skips, does this
+            registry = modeling_utils._CAN_RECORD_REGISTRY
+            registry[str(type(module)) if type(registry) is dict else module] = module._can_record_outputs
+    trainer.args.use_cpu = use_cpu
+    rebuild_accelerator(trainer)
+    set_seed(trainer.args.seed)
+    setattr(trainer, BATCH_SIZE, trainer.args.train_batch_size)
+    if trainer.place_model_on_device:
+        trainer.model.to(trainer.args.device)
 
 
 def generation_arguments(trainer: Any) -> dict[str, Any]:

@@ -84,6 +84,7 @@ def check(
         raise UsageError(
             f"nbguard checks a transformers Trainer, and this is {what}. Pass the object that you call train() on."
         )
+    view = view if trainer.is_world_process_zero() else View()
     from nbguard import checking
     from nbguard.fixes.repair import Repair
     from nbguard.inspection.tail import read_tail

@@ -18,6 +18,7 @@ from nbguard.report.model import Place
 # By name too, because an editable install lies outside site-packages.
 LIBRARIES = {"nbguard", "transformers", "accelerate", "trl", "peft", "torch", "torch_xla", "datasets", "deepspeed"}
 STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+OWN_FOLDER = os.path.dirname(__file__) + os.sep  # for its programs, which run as `__main__`
 
 cell_names: dict[str, str] = {}
 
@@ -28,7 +29,7 @@ def shell() -> Any:
 
 
 def is_user_code(filename: str, module: object) -> bool:
-    if str(module).partition(".")[0] in LIBRARIES:
+    if str(module).partition(".")[0] in LIBRARIES or filename.startswith(OWN_FOLDER):
         return False
     if filename.startswith("<"):
         return module == "__main__" or filename in cell_names

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from nbguard.evidence.data import Data, TokenRow
+from nbguard.evidence.distributed import DeepSpeed, Ranks
 from nbguard.evidence.failures import Failure
 from nbguard.evidence.hardware import Hardware, Xla
 from nbguard.evidence.loop import Evaluation, Learning, Reload, Restore, Run
@@ -25,6 +26,8 @@ class Evidence:
     resume_asked: bool = False
     output_problem: str = ""
     hardware: Hardware = field(default_factory=Hardware)
+    deepspeed: DeepSpeed | None = None
+    ranks: Ranks = field(default_factory=Ranks)
 
     data: dict[str, Data] = field(default_factory=dict)
     run: Run | None = None

@@ -65,6 +65,7 @@ class Failure:
     batch: Batch | None = None
     rows: list[int] = field(default_factory=list)  # rows that fail on their own
     possible: str = ""  # set where the run only may meet this: the circumstance
+    rank: int | None = None  # set where only a rehearsal on several processes met it
     facts: dict[str, object] = field(default_factory=dict)
 
     @property

@@ -31,6 +31,7 @@ class Model:
     has_metric: bool = False
     has_trained: bool = False
     optimizer_given: bool = False
+    creates_own_optimizer: bool = False
     optimizer_rate: float | None = None  # of an optimizer that is there before `train()`
     saves_tokenizer: bool = False
     pad: int | None = None

@@ -1,4 +1,4 @@
-"""Remedies that change the model or its optimizer."""
+"""Remedies that change the model, its optimizer or its DeepSpeed engine."""
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ import torch
 
 from nbguard import compat
 from nbguard.fixes.actions import Target, action
+from nbguard.inspection.deepspeed import reading
+from nbguard.inspection.deepspeed.resolving import corrected
 from nbguard.isolation import graph
 from nbguard.isolation.objects import Snapshot
 from nbguard.rehearsal.learning import unwrapped
@@ -128,3 +130,13 @@ def rebuild_optimizer(target: Target) -> str:
         for parameter in stale:
             optimizer.state.pop(parameter, None)
     return "The optimizer now holds the model's own weights, with the same settings."
+
+
+@action
+def correct_deepspeed(target: Target, changes: dict[str, Any]) -> str:
+    trainer = target.trainer
+    # The libraries keep the new plugin in shared state, so the way back is to build the old one again.
+    target.undo.callback(compat.rebuild_accelerator, trainer)
+    target.set(trainer.args, "deepspeed", corrected(reading.read(trainer.args.deepspeed), changes))
+    compat.rebuild_accelerator(trainer)
+    return "The Trainer now has a corrected copy of the DeepSpeed configuration. Your file is as it was."

@@ -17,7 +17,7 @@ from nbguard import sources
 from nbguard.evidence.failures import Failure, Frame, Value
 from nbguard.report.words import clipped, count
 
-PASSING_ON = ("passing_on", "__torch_function__")
+PASSING_ON = ("passing_on", "__torch_function__", "__torch_dispatch__")
 IN_THE_REAL_RUN_TOO = ("nbguard.fixes.", "nbguard.withholding")
 MOST_ITEMS = 48
 MOST_ELEMENTS = 4_000_000
@@ -94,7 +94,7 @@ def is_own_bug(error: BaseException) -> bool:
     """Whether nbguard's code raised it, or called a library on its own account."""
     own = [frame for frame, _ in traceback.walk_tb(error.__traceback__) if _is_own(frame)]
     own = [frame for frame in own if not frame.f_globals["__name__"].startswith(IN_THE_REAL_RUN_TOO)]
-    while len(own) > 1 and own[-1].f_code.co_name == "__torch_function__":
+    while len(own) > 1 and own[-1].f_code.co_name.startswith("__torch_"):
         own.pop()  # whoever asked for the operation answers for it
     return bool(own) and own[-1].f_code.co_name not in PASSING_ON and not isinstance(error, OutOfRange)
 
@@ -127,3 +127,10 @@ def capture(error: BaseException, stage: str, where: str = "") -> Failure:
         failure.facts["path"] = str(error.filename)
     failure.facts["kinds"] = [cls.__name__ for cls in type(error).__mro__]
     return failure
+
+
+def variable(error: BaseException, name: str) -> Any:
+    """The live value of a local variable in the exception's frames, or None."""
+    return next(
+        (frame.f_locals[name] for frame, _ in traceback.walk_tb(error.__traceback__) if name in frame.f_locals), None
+    )

@@ -146,6 +146,7 @@ def read_model(trainer: Any) -> Model:
         has_metric=trainer.compute_metrics is not None,
         has_trained=trainer.state.global_step > 0,
         optimizer_given=trainer.optimizer is not None and trainer.state.global_step == 0,
+        creates_own_optimizer=sources.is_user_function(type(trainer).create_optimizer),
         optimizer_rate=float(max(initial)) if rates else None,
         saves_tokenizer=own_tokenizer(trainer) is not None,
         pad=getattr(config, "pad_token_id", None),

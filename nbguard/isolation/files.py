@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import json
 import os
 import shutil
 import stat
@@ -17,6 +18,8 @@ import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
+
+from filelock import FileLock
 
 from nbguard import compat, sources
 from nbguard.errors import CannotRehearse
@@ -66,7 +69,8 @@ class Journal:
 
     def __init__(self, scratch: Scratch) -> None:
         self._scratch = scratch
-        self._undo: dict[Path, Callable[[], object]] = {}
+        self._entries: dict[Path, tuple[str, Any]] = {}
+        self._read_to = 0
         caches = [os.path.expanduser("~/.cache"), *(os.environ[name] for name in CACHE_VARIABLES if name in os.environ)]
         self._exempt = {scratch.path, Path("/dev"), Path("/proc"), *(Path(cache).resolve() for cache in caches)}
         self._exempt -= {Path.cwd(), *Path.cwd().parents}
@@ -77,7 +81,7 @@ class Journal:
 
     @property
     def paths(self) -> list[Path]:
-        return list(self._undo)
+        return list(self._entries)
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -130,46 +134,61 @@ class Journal:
             return
         if any(part.startswith("torchinductor_") for part in path.parts):
             return
-        if path not in self._undo:
+        if path not in self._entries:
             try:
-                self._undo[path] = self._way_back(path)
-            except PermissionError:
-                return  # the user's own write is about to be refused as well
+                self._scratch.originals.mkdir(exist_ok=True)
+                with FileLock(self._scratch.path / "journal.lock"):
+                    self._read_entries()  # another rank may have been here first
+                    if path not in self._entries:
+                        self._entries[path] = self._way_back(path)
+                        with self._scratch.journal.open("a") as file:
+                            print(json.dumps([str(path), *self._entries[path]]), file=file)
             except OSError as error:
+                if isinstance(error, PermissionError) and not os.access(path, os.W_OK):
+                    return  # the user's own write is about to be refused as well
                 raise CannotRehearse(f"`{path}` was about to be changed and could not be kept ({error})") from error
         if with_contents and path.is_dir() and not path.is_symlink():
             for entry in path.iterdir():
                 self._keep(entry, with_contents=True)
 
-    def _way_back(self, path: Path) -> Callable[[], object]:
-        if not os.path.lexists(path) or any(self._is_new(folder) for folder in path.parents):
-            return functools.partial(_delete, path)
-        if path.is_symlink():
-            return functools.partial(_relink, path, os.readlink(path))
-        if path.is_dir():
-            return functools.partial(_remake_folder, path, stat.S_IMODE(path.stat().st_mode))
-        if not path.is_file():
-            return lambda: None
-        self._scratch.originals.mkdir(exist_ok=True)
-        copy = self._scratch.originals / f"{len(self._undo)}-{path.name}"
-        shutil.copy2(path, copy)
-        return functools.partial(_copy_back, copy, path)
+    def _read_entries(self) -> None:
+        with contextlib.suppress(FileNotFoundError), self._scratch.journal.open() as file:
+            file.seek(self._read_to)
+            lines = [line for line in file.read().splitlines(keepends=True) if line.endswith("\n")]
+            self._read_to += sum(map(len, lines))
+            self._entries |= {Path(path): (kind, detail) for path, kind, detail in map(json.loads, lines)}
 
-    def _is_new(self, path: Path) -> bool:
-        return getattr(self._undo.get(path), "func", None) is _delete
+    def _way_back(self, path: Path) -> tuple[str, Any]:
+        if not os.path.lexists(path) or any(self._entries.get(folder, ("",))[0] == "new" for folder in path.parents):
+            return "new", None
+        if path.is_symlink():
+            return "link", os.readlink(path)
+        if path.is_dir():
+            return "folder", stat.S_IMODE(path.stat().st_mode)
+        if not path.is_file():
+            return "special", None
+        copy = self._scratch.originals / f"{len(self._entries)}-{path.name}"
+        shutil.copy2(path, copy)
+        return "file", str(copy)
 
     def restore(self) -> list[str]:
+        """Of every process that shares the scratch folder."""
+        self._read_entries()
+        ways = {"new": _delete, "link": _relink, "folder": _remake_folder, "file": _copy_back}
         problems = []
-        for path in sorted(self._undo, key=lambda path: len(path.parts)):
+        for path, (kind, detail) in sorted(self._entries.items(), key=lambda entry: len(entry[0].parts)):
             try:
-                self._undo[path]()
+                if way := ways.get(kind):
+                    way(path, detail)  # type: ignore[operator]
             except OSError as error:
                 self._scratch.keep_originals = True
                 problems.append(f"`{path}` could not be put back ({error}); see {self._scratch.originals}")
+        if not problems:
+            shutil.rmtree(self._scratch.originals, ignore_errors=True)
         return problems
 
 
-def _delete(path: Path) -> None:
+def _delete(path: Path, _: object = None) -> None:
     if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)
     elif os.path.lexists(path):
@@ -189,7 +208,7 @@ def _remake_folder(path: Path, mode: int) -> None:
         path.chmod(mode)
 
 
-def _copy_back(copy: Path, path: Path) -> None:
+def _copy_back(path: Path, copy: str) -> None:
     if path.is_symlink() or path.is_dir():
         _delete(path)
     path.parent.mkdir(parents=True, exist_ok=True)

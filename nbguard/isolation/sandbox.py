@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FunctionType
 from typing import Any
 
@@ -26,7 +26,7 @@ FEW_OBJECTS = 10_000
 def _certain_to_change(trainer: Any, objects: list[Any]) -> Iterator[torch.Tensor]:
     """Fused kernels and normalisation layers write to these without an in-place operation that could be seen."""
     if trainer.model_init is None:
-        yield from (parameter for parameter in trainer.model.parameters() if parameter.requires_grad)
+        yield from (getattr(p, "ds_tensor", p) for p in trainer.model.parameters() if p.requires_grad)
     for thing in objects:
         if issubclass(type(thing), torch.nn.Module):
             yield from thing.buffers(recurse=False)
@@ -34,9 +34,15 @@ def _certain_to_change(trainer: Any, objects: list[Any]) -> Iterator[torch.Tenso
             yield from (part for part in graph.reachable(list(thing.state.values())) if torch.is_tensor(part))
 
 
+def _user_namespaces(objects: list[Any]) -> list[dict[str, Any]]:
+    functions = [thing for thing in objects if type(thing) is FunctionType and sources.is_user_function(thing)]
+    return list({id(function.__globals__): function.__globals__ for function in functions}.values())
+
+
 class Sandbox:
     def __init__(self, trainer: Any, scratch: Scratch, outcome: Restore) -> None:
         self._trainer, self._scratch, self._outcome = trainer, scratch, outcome
+        self.before_restore: Callable[[], bool] = lambda: True  # says whether this process puts the files back
         self.weights: Weights
         self.operations: Operations
 
@@ -44,12 +50,10 @@ class Sandbox:
     def entered(self, *other_roots: object) -> Iterator[None]:
         trainer = self._trainer
         objects = graph.reachable(trainer, *compat.library_state(), *other_roots)
-        functions = [thing for thing in objects if type(thing) is FunctionType and sources.is_user_function(thing)]
-        namespaces = list({id(function.__globals__): function.__globals__ for function in functions}.values())
         journal = Journal(self._scratch)
         with contextlib.ExitStack() as stack:
             stack.enter_context(streams.rewinding_iterators(objects))
-            stack.enter_context(trackers.muted(namespaces, compat.logs_to_wandb(trainer)))
+            stack.enter_context(trackers.muted(_user_namespaces(objects), compat.logs_to_wandb(trainer)))
             snapshot = Snapshot(objects)
             self.weights = Weights(objects, self._scratch)
             self.weights.back_up_ahead(_certain_to_change(trainer, objects))
@@ -61,6 +65,17 @@ class Sandbox:
             self.operations = stack.enter_context(Operations(self.weights))
             yield
 
+    @contextlib.contextmanager
+    def entered_for_good(self) -> Iterator[None]:
+        """In a process that is thrown away afterwards, only what leaves the process matters."""
+        self.weights = Weights([], None)
+        with (
+            trackers.muted(_user_namespaces(graph.reachable(self._trainer)), wandb_expected=True),
+            Journal(self._scratch).watching(),
+            Operations(self.weights) as self.operations,
+        ):
+            yield
+
     def _before_optimizer_step(self, optimizer: Any, *_: object) -> None:
         """A layer may have been unfrozen since the start."""
         stepped = (p for group in optimizer.param_groups for p in group["params"] if p.grad is not None)
@@ -68,7 +83,8 @@ class Sandbox:
 
     def _restore(self, snapshot: Snapshot, journal: Journal) -> None:
         outcome = self._outcome
-        outcome.problems += snapshot.restore() + self.weights.restore() + journal.restore()
+        outcome.problems += snapshot.restore() + self.weights.restore()
+        outcome.problems += journal.restore() if self.before_restore() else []
         outcome.done = True
         outcome.files = len(journal.paths)
         outcome.escapes += journal.escapes

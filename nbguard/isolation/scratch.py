@@ -19,17 +19,22 @@ ORIGINALS = "originals"
 
 
 class Scratch:
-    def __init__(self) -> None:
+    def __init__(self, shared: Path | None = None) -> None:
+        """A rank is given the folder that another process made."""
+        self._is_owner = shared is None
         try:
-            self.path = Path(tempfile.mkdtemp(prefix=PREFIX)).resolve()
+            self.path = shared or Path(tempfile.mkdtemp(prefix=PREFIX)).resolve()
         except OSError as error:
             raise CannotRehearse(f"no scratch folder could be made ({error}); set TMPDIR to a writable disk") from error
         self.output = self.path / "output"
         self.originals = self.path / ORIGINALS
+        self.journal = self.originals / "journal.jsonl"
         self.keep_originals = False
         self.note("setup")
 
     def note(self, stage: str) -> None:
+        if not self._is_owner:
+            return
         process = psutil.Process()
         with contextlib.suppress(OSError):  # a full disk is reported by the stage that needs the room
             owner = {"stage": stage, "pid": process.pid, "started": process.create_time()}
@@ -38,7 +43,7 @@ class Scratch:
     def free_bytes(self) -> int:
         return shutil.disk_usage(self.path).free
 
-    def remove(self) -> None:
+    def close(self) -> None:
         _clear(self.path, self.keep_originals)
 
 
@@ -71,7 +76,7 @@ def clear_abandoned() -> Iterator[str]:
         if _is_running(note["pid"], note["started"]):
             continue
         # They are not put back unasked: the user may have changed those files since.
-        has_originals = any((folder / ORIGINALS).glob("*"))
+        has_originals = any((folder / ORIGINALS).glob("[0-9]*"))
         _clear(folder, has_originals)
         kept = f" Copies of the files that your callbacks had changed are in {folder / ORIGINALS}." * has_originals
         yield (

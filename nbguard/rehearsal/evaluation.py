@@ -36,6 +36,7 @@ class Evaluations:
         self._dealer: plan.Dealer | None = None
         self._data: Data | None = None
         self._last_step: tuple[Any, Any] | None = None
+        self._rows_in_loader = 0
         self._wants_whole = self._runs_whole = False
         self.loaders: list[Any] = []
         self.around_step: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
@@ -85,6 +86,8 @@ class Evaluations:
         timed = [seconds for _, seconds in self._evidence.batches]
         timed = timed or [step.seconds for step in self._recorder.evidence.learning.micro_steps]
         seconds = np.mean(timed or [math.inf])
+        if self._trainer.args.world_size > 1:
+            return False  # the ranks might not agree
         fits = self._evidence.gathered_bytes * 3 < psutil.virtual_memory().available
         return fits and seconds * self._evidence.total_batches < self._recorder.clock.remaining / 2
 
@@ -120,6 +123,7 @@ class Evaluations:
             is_whole = len(batches) == total and source.is_complete
         elif hasattr(loader.dataset, "__len__") and not isinstance(loader.dataset, torch.utils.data.IterableDataset):
             everything = [Batch("a data set", number, rows) for number, rows in enumerate(loader.batch_sampler)]
+            self._rows_in_loader = len(loader.dataset)
             few = len(everything) <= MOST_BATCHES or self._runs_whole
             batches, total, is_whole = everything if few else [everything[0], everything[-1]], len(everything), few
         else:
@@ -134,11 +138,11 @@ class Evaluations:
             self._evidence.is_whole = is_whole and (self._evidence.is_whole or self._runs_whole)
 
     def _partial(self) -> Partial | None:
-        if self._dealer is None:
+        if self._dealer is None or self._evidence.is_whole:
             return None
         rows = [row for batch in self._dealer.plan for row in batch.rows]
         source = self._survey.sources.get(self._data.name) if self._data else None
-        total = sum(map(len, source.batches)) if source else max(rows) + 1
+        total = sum(map(len, source.batches)) if source else self._rows_in_loader
         column = self._data.label_column if self._data else None
         has_labels = column is not None and column.longest is None and source is not None and source.is_complete
         return Partial(rows, total, column.by_row if column and has_labels else None) if len(rows) < total else None
@@ -155,7 +159,7 @@ class Evaluations:
         self._evidence.gathered_bytes = max(
             self._evidence.gathered_bytes, int(predictions.byte_count(gathered) * scale)
         )
-        if partial and predictions.has_rows(gathered, len(partial.rows)):
+        if partial and predictions.have_equal_rows(gathered):
             if predictions.byte_count(gathered) * scale <= MOST_BYTES:
                 # Code that scores after the loop, as question answering does, counts on a prediction for every row.
                 longer = predictions.repeated(gathered, partial.total)

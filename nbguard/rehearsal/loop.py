@@ -30,7 +30,7 @@ from nbguard.inspection import placement, setup
 from nbguard.isolation import graph
 from nbguard.isolation.sandbox import Sandbox
 from nbguard.patching import passing_on
-from nbguard.rehearsal import learning, plan, steering, xla
+from nbguard.rehearsal import learning, paths, plan, steering, xla
 from nbguard.rehearsal.evaluation import Evaluations
 from nbguard.rehearsal.guards import Guards
 from nbguard.rehearsal.recorder import AlreadyRecorded, Recorder
@@ -76,6 +76,7 @@ class Rehearsal:
         self._is_resuming = self._has_ended = False
         self._optimizer_steps, self._update_started = 0, 0.0
         self._loaders: list[Any] = []
+        self.fixed_steps = recorder.options.steps
         self._inputs: Any = None
         self._xla: xla.XlaProbe | None = None
         if trainer.args.device.type == "xla":
@@ -106,6 +107,8 @@ class Rehearsal:
         args.output_dir, args.push_to_hub = str(output), False
         if args.device.type == "cuda":
             torch.cuda.reset_peak_memory_stats()
+        if trainer.is_deepspeed_enabled and self.evidence.ranks.count > args.world_size:
+            compat.fit_deepspeed_to_one_process(trainer)
         args.ignore_data_skip = True  # the plan has no use for the place in the epoch
         handler = trainer.callback_handler
         handler.callbacks = [callback for callback in handler.callbacks if not compat.is_silent_in_rehearsal(callback)]
@@ -149,7 +152,7 @@ class Rehearsal:
     def _plan(self, loader: Any, base: Any) -> None:
         from transformers.trainer_utils import has_length
 
-        evidence, args, asked = self.evidence, self.trainer.args, self.recorder.options.steps
+        evidence, args, asked = self.evidence, self.trainer.args, self.fixed_steps
         if evidence.run is not None:
             args.gradient_accumulation_steps = evidence.run.accumulation  # `train()` runs the loop a second time
         length = len(loader) if has_length(loader) else None
@@ -159,7 +162,9 @@ class Rehearsal:
         batches = self.choose_batches(base, (asked or MOST_STEPS) * micro)
         wanted = asked or max(xla.STEPS if self._xla else FEWEST_STEPS, math.ceil(len(batches or ()) / micro))
         intervals = steering.callback_intervals(self.trainer.callback_handler.callbacks)
-        self._steering = steering.Steering(run, steering.step_numbers(run, intervals, wanted, exact=bool(asked)))
+        self._steering = steering.Steering(
+            run, steering.step_numbers(run, intervals, wanted, exact=bool(self.recorder.options.steps))
+        )
         if self.recorder.skips("train"):
             raise AlreadyRecorded
         if batches is None:
@@ -172,7 +177,7 @@ class Rehearsal:
         if micro < run.accumulation:
             # The loader's length shrinks alike, so that steps, epochs and the schedule stay the real ones.
             args.gradient_accumulation_steps, length = micro, run.per_epoch and run.per_epoch * micro
-        if evidence.data[TRAIN].is_stream and len(batches) > 1:
+        if TRAIN in evidence.data and evidence.data[TRAIN].is_stream and len(batches) > 1:
             full = [batch for batch in batches if not batch.is_short_last]
             before = [
                 full[n % len(full)] for n in range(len(self._steering.numbers) * micro - len(batches) + len(full))
@@ -309,7 +314,8 @@ class Rehearsal:
         hardware.peak = compat.peak_memory(trainer.args.device)
 
     def _on_train_begin(self, steer: steering.Steering, state: Any) -> None:
-        run, scheduler, evidence = steer.run, self.trainer.lr_scheduler, self.evidence.learning
+        run, evidence = steer.run, self.evidence.learning
+        scheduler = getattr(self.trainer.lr_scheduler, "scheduler", self.trainer.lr_scheduler)  # accelerate may wrap it
         if (state.global_step, state.max_steps) != (run.start, run.total):  # a subclass knew better
             run.start, run.total = state.global_step, state.max_steps
             steer.numbers = steering.step_numbers(run, [], max(len(steer.numbers), 1), exact=True)
@@ -328,7 +334,8 @@ class Rehearsal:
             if steer is not None and not steer.is_done and evidence.learning.steps:
                 recorder.miss("finish", f"a callback stopped the run at step {trainer.state.global_step}")
         run, has_data = evidence.run, len(evidence.data) > (TRAIN in evidence.data)
-        was_cut_short = run is not None and not has_returned and not trainer.is_deepspeed_enabled
+        is_alone = not trainer.is_deepspeed_enabled and trainer.args.world_size == 1
+        was_cut_short = run is not None and not has_returned and is_alone
         if "evaluate" not in evidence.reached and has_data and (self._tail_evaluates() or was_cut_short):
             self.evaluations.evaluate(trainer.evaluate)
         saves_later = evidence.tail.call("trainer", "save_model", "push_to_hub")
@@ -339,7 +346,17 @@ class Rehearsal:
             self.saving.save_pretrained()
         if has_returned and run is not None and not any(failure.stage == "train" for failure in evidence.failures):
             self._probe_accumulation(run.accumulation)
+            if evidence.ranks.strategy and trainer.args.world_size == 1 and TRAIN in self.survey.sources:
+                self._record_paths(run.total * run.accumulation)
             self.saving.resume(self._steer_resumed)
+
+    def _record_paths(self, drawn: int) -> None:
+        data, size = self.evidence.data[TRAIN], self.trainer.args.per_device_train_batch_size
+        batches = [*paths.unlike_batches(data, size, drawn), *((batch, 1.0) for batch in data.plan)]
+        with self.recorder.in_stage("train"), self.recorder.optional("the modules that each kind of row runs"):
+            self.evidence.ranks.paths = paths.record_paths(self.trainer, self.survey.sources[TRAIN], batches)
+        if not self.evidence.ranks.paths:
+            self.recorder.note_limit("which modules each kind of row runs: `compute_loss` does not take a plain batch")
 
     def _probe_accumulation(self, accumulation: int) -> None:
         trainer, batch = self.trainer, self.saving.inputs

@@ -53,7 +53,7 @@ class Gathered:
     def extended(self, partial: Partial) -> Gathered | None:
         """To the length of the whole evaluation set, with the true labels where the sweep has them."""
         everything = (self.predictions, self.labels, self.extras)
-        if not predictions.has_rows(everything, len(partial.rows)):
+        if not predictions.have_equal_rows(everything):
             return None
         if predictions.byte_count(everything) * partial.total > MOST_BYTES * len(partial.rows):
             return None

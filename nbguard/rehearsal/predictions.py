@@ -31,9 +31,9 @@ def byte_count(nested: Any) -> int:
     return sum(array.nbytes for array in arrays(nested))
 
 
-def has_rows(nested: Any, rows: int) -> bool:
+def have_equal_rows(nested: Any) -> bool:
     found = arrays(nested)
-    return bool(found) and all(isinstance(a, np.ndarray) and a.ndim and len(a) == rows for a in found)
+    return all(isinstance(array, np.ndarray) and array.ndim for array in found) and len(set(map(len, found))) == 1
 
 
 def repeated(nested: Any, rows: int) -> Any:

@@ -171,7 +171,7 @@ def _tokenizer_problem(tokenizer: Any, folder: str) -> str:
 def reload_checkpoint(trainer: Any, checkpoint: Checkpoint, tokenizer: Any, inputs: Mapping[str, Any] | None) -> Reload:
     model = compat.without_compile(trainer.model)
     if trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled:
-        reload = Reload("its files and tensor shapes were read")
+        reload = Reload("read by its file names and tensor shapes")
     elif compat.base_model(model) is not model:
         reload = _adapter(model, checkpoint, inputs)
     elif isinstance(model, PreTrainedModel) and not _needs_own_arguments(type(model)) and _can_load_again(model):

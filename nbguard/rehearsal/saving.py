@@ -93,7 +93,7 @@ class Saving:
         if self.has_failed or not folder.is_dir() or not self._trainer.args.should_save:
             return not self.has_failed and folder.is_dir()
         evidence.checkpoint = read_checkpoint(folder)
-        if evidence.reload is None and not recorder.skips("reload"):
+        if evidence.reload is None and self._trainer.args.world_size == 1 and not recorder.skips("reload"):
             with recorder.in_stage("reload"), recorder.optional("reloading the checkpoint"):
                 evidence.reload = reload_checkpoint(self._trainer, evidence.checkpoint, self._tokenizer, self.inputs)
         return True

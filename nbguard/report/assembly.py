@@ -58,14 +58,14 @@ def _is_in_run(name: str, evidence: Evidence, options: Options) -> bool:
 
 def _stage(name: str, evidence: Evidence, options: Options, findings: list[Finding], stopped: str) -> Stage:
     severities = {finding.severity for finding in findings if finding.stage == name}
-    required = name in LOOP or (name == "ranks" and options.ranks is not None)
+    required = name in LOOP or (name == "ranks" and evidence.ranks.count > 1)
     if "fail" in severities:
         return Stage(name, "fail")
     if name in evidence.missed:
         return Stage(name, "not checked", evidence.missed[name], required)
     if "warn" in severities or name in evidence.reached:
         return Stage(name, "warn" if "warn" in severities else "ok")
-    if name == "ranks" and options.ranks is None:
+    if name == "ranks" and evidence.ranks.count == 1:
         return Stage(name, "not checked", "add `--ranks N` if the run will use several processes")
     if name != "ranks" and not _is_in_run(name, evidence, options):
         return Stage(name, "not in this run")
@@ -75,6 +75,8 @@ def _stage(name: str, evidence: Evidence, options: Options, findings: list[Findi
 def _moment(failure: Failure, evidence: Evidence) -> tuple[int, str]:
     """The step at which the real run meets this failure, and that in words."""
     run = evidence.run
+    if failure.rank is not None:
+        return 0, f"on {evidence.ranks.count} processes"
     if run is None or failure.stage == "setup":
         return 0, "before its first step"
     dataset = failure.batch.dataset if failure.batch else failure.facts.get("dataset", TRAIN)
@@ -123,6 +125,12 @@ def _ran(evidence: Evidence) -> Iterator[str]:
     if evaluation.metric_rows:
         tried = f", and on made-up predictions: {listing(evaluation.probes)}" if evaluation.probes else ""
         yield f"`compute_metrics` on {count(evaluation.metric_rows, 'row')}{tried}"
+    if evidence.ranks.lanes:
+        ranks = evidence.ranks
+        yield (
+            f"{ranks.count} ranks under {ranks.strategy} on {ranks.backend}, with "
+            f"{count(ranks.lanes[0].collectives, 'collective')} compared"
+        )
     if evidence.reload:
         yield f"the checkpoint was {evidence.reload.method}"
     for data in datasets:

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import json
+
 from nbguard.evidence import TRAIN, Evidence
 from nbguard.forecast import forecast
 from nbguard.report import placement
 from nbguard.report.model import Panel
 from nbguard.report.words import count, duration, listing, size
+from nbguard.rules.phrases import row_numbers
+from nbguard.rules.ranks import doing
 
 METHOD = (
     "Times are those of the rehearsed batches nearest in size to the data's average, scaled to it. Expect them to be "
@@ -80,5 +84,35 @@ def _xla(evidence: Evidence) -> Panel | None:
     return Panel("XLA", summary, ["part", "compilations", "fallbacks"], rows, notes=[note])
 
 
+def _deepspeed(evidence: Evidence) -> Panel | None:
+    if (config := evidence.deepspeed) is None or config.written is None:
+        return None
+    rows = [[s.path, json.dumps(s.written), json.dumps(s.resolved) * bool(s.origin), s.origin] for s in config.settings]
+    summary = f"ZeRO stage {config.stage}, resolved for {count(config.world_size, 'process', 'processes')}"
+    return Panel("DeepSpeed", summary, ["key", "written", "resolved", "from"], rows)
+
+
+def _ranks(evidence: Evidence) -> Panel | None:
+    ranks = evidence.ranks
+    if not ranks.lanes:
+        return None
+    rows = []
+    for lane in ranks.lanes:
+        outcome = (
+            lane.failures[0].kind
+            if lane.failures
+            else doing(lane.stuck_at).replace("`", "")
+            if lane.is_done
+            else f"stopped in {lane.stage}"
+        )
+        batch = row_numbers(list(dict.fromkeys(lane.batch.rows))) if lane.batch else ""
+        rows.append([f"rank {lane.rank}", str(lane.steps), str(lane.collectives), batch, outcome])
+    summary = f"{ranks.count} processes under {ranks.strategy}, on {ranks.backend}"
+    notes = [
+        f"Stack of rank {lane.rank}: {'; '.join(lane.stack.splitlines()[:6])}" for lane in ranks.lanes if lane.stack
+    ]
+    return Panel("Ranks", summary, ["lane", "steps", "collectives", "last batch", "at the end"], rows, notes=notes)
+
+
 def all_of(evidence: Evidence) -> list[Panel]:
-    return [panel for build in (_devices, _xla, _batch, _forecast) if (panel := build(evidence))]
+    return [panel for build in (_devices, _xla, _deepspeed, _ranks, _batch, _forecast) if (panel := build(evidence))]

@@ -14,6 +14,8 @@ from nbguard.rules.registry import CAUSES, RULES, Rule
 
 # The order in which causes are tried: the particular before the general.
 TOPICS = (
+    "deepspeed",
+    "ranks",
     "devices",
     "xla",
     "calls",
@@ -66,6 +68,11 @@ def _explain(failure: Failure, evidence: Evidence, judgement: Judgement) -> None
             continue
         if found is not None:
             found.code, found.stage, found.traceback = rule.code, failure.stage, failure.traceback
+            if failure.rank is not None:
+                found.stage, found.detail = (
+                    "ranks",
+                    f"{found.detail} It was met on rank {failure.rank}, and not in one process.",
+                )
             found.place = found.place or failure.place
             if failure.possible:
                 found.detail += f" This happens only if {failure.possible}."

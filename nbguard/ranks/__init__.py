@@ -1,0 +1,1 @@
+"""Rehearses on several real processes, and compares their collectives as they come."""
