@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from types import FrameType
 from typing import Any
 
@@ -142,7 +143,7 @@ class Gate:
             grant_clearance(trainer)
 
     def _check(self, trainer: Any, args: tuple[Any, ...], kwargs: dict[str, Any], caller: FrameType) -> Report:
-        namespace, is_child = {**self._namespace, **caller.f_locals}, self.mailbox.is_in_child
+        namespace, is_child = {**self._namespace, **caller.f_globals, **caller.f_locals}, self.mailbox.is_in_child
         view = View() if is_child else self._view
         report = check(trainer, self._options, namespace, view, args, kwargs, caller, self._then_train)
         if is_child:
@@ -154,9 +155,16 @@ class Gate:
                 self.mailbox.leave_quietly()
         return report
 
-    def collect_from_children(self) -> None:
-        if not self.has_seen_call and (report := self.mailbox.receive()) is not None:
-            self.has_seen_call, self.report = True, publish(report, self._view)
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        """In this process, and in those that a launcher forks from it."""
+        __tracebackhide__ = True
+        try:
+            with interception.handled_by(self), self.mailbox.launcher_quieted():
+                yield
+        finally:
+            if not self.has_seen_call and (report := self.mailbox.receive()) is not None:
+                self.has_seen_call, self.report = True, publish(report, self._view)
 
 
 @python_random_kept()

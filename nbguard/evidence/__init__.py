@@ -23,6 +23,7 @@ class Evidence:
     notebook: Notebook = field(default_factory=Notebook)
     tail: Tail = field(default_factory=Tail)
     resume_from: Checkpoint | None = None
+    folder: Checkpoint | None = None  # one that is checked on its own
     resume_asked: bool = False
     output_problem: str = ""
     hardware: Hardware = field(default_factory=Hardware)

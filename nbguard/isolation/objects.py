@@ -236,7 +236,9 @@ class Snapshot:
         if not array.flags.writeable:
             return
         if array.nbytes > LARGEST_ARRAY or self._array_bytes + array.nbytes > ALL_ARRAYS:
-            self._large_arrays.append(array)
+            # NumPy would not make an array writable again whose memory is another library's.
+            owner = array.base if isinstance(array.base, np.ndarray) else array
+            self._large_arrays += [array] * (owner.flags.owndata and owner.flags.writeable)
             return
         self._array_bytes += array.nbytes
         yield Record(array, array.copy, partial(np.copyto, array), lambda old, new: old.tobytes() == new.tobytes())

@@ -11,7 +11,7 @@ from IPython.core.error import UsageError as MagicUsageError
 from IPython.core.magic import Magics, line_cell_magic, line_magic, magics_class, no_var_expand
 from IPython.utils.process import arg_split
 
-from nbguard import interception, options, session
+from nbguard import options, session
 from nbguard.errors import NbguardError, UsageError
 from nbguard.notebook import cells, commands
 from nbguard.withholding import Withheld
@@ -88,8 +88,7 @@ class GuardMagics(Magics):
         before = session.trainers_in(namespace)
         gate, value = session.Gate(chosen, namespace, view, then_train), None
         try:
-            with interception.handled_by(gate), gate.mailbox.launcher_quieted(), contextlib.ExitStack() as stack:
-                stack.callback(gate.collect_from_children)
+            with gate.watching():
                 value = cells.run_body(self.shell, body)
         except Withheld:
             pass

@@ -20,7 +20,7 @@ from nbguard.options import Options
 from nbguard.report.words import clipped
 
 Doubt = Callable[[Failure], str]  # why the rehearsal itself may have caused this failure, or nothing
-NO_ROOM = re.compile(r"No space left|Disk quota|Read-only file system|file write failed|unexpected pos")
+NO_ROOM = re.compile(r"No space left|Disk quota|File too large|Read-only file system|file write failed|unexpected pos")
 SECONDS_BETWEEN_UPDATES = 0.5
 
 

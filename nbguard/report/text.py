@@ -30,7 +30,7 @@ def label(report: Report) -> str:
 
 
 def aside(report: Report) -> str:
-    if not report.finished or not report.stages:
+    if not report.finished or not report.seconds:
         return ""
     parts = [f"checked in {duration(report.seconds)}"]
     parts += ["state restored and verified"] * bool(report.restored) + ["model not trained"] * report.withheld
@@ -86,7 +86,7 @@ def renderable(report: Report) -> RenderableType:
         parts += [_line(change.permanent, "green", 9)] * change.kept
     parts += [part for finding in report.findings for part in _finding(finding)]
     parts.append(Text())
-    parts += [part for panel in report.panels for part in _panel(panel, unfolded=not report.stages)]
+    parts += [part for panel in report.panels for part in _panel(panel, unfolded=not report.seconds)]
     parts += [_line(f"Ran: {'; '.join(report.ran)}")] * bool(report.ran)
     parts += [_line(f"Not checked: {reason}") for reason in report.not_checked]
     return Group(*parts)

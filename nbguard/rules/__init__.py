@@ -28,6 +28,7 @@ TOPICS = (
     "metrics",
     "saving",
     "resuming",
+    "folders",
     "crashes",
 )
 for _topic in TOPICS:

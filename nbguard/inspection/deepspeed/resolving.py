@@ -23,7 +23,7 @@ LATER = "filled by the Trainer"
 class Context:
     """What is known about the run. Without a Trainer, `arguments` is empty."""
 
-    world_size: int = 1
+    world_size: int | None = 1
     arguments: Mapping[str, Any] = field(default_factory=dict)
     as_built: Mapping[str, Any] = field(default_factory=dict)  # the configuration as `TrainingArguments()` filled it
     hidden_size: int | None = None
@@ -36,7 +36,7 @@ class Context:
             return {}
         values = {path: given[name] for path, name in tables.FROM_ARGUMENTS.items() if name in given}
         values["train_batch_size"] = (
-            self.world_size * given["per_device_train_batch_size"] * given["gradient_accumulation_steps"]
+            (self.world_size or 1) * given["per_device_train_batch_size"] * given["gradient_accumulation_steps"]
         )
         values["optimizer.params.betas"] = [given["adam_beta1"], given["adam_beta2"]]
         values |= {f"{name}.enabled": bool(given[name] or given[f"{name}_full_eval"]) for name in ("fp16", "bf16")}
@@ -182,7 +182,7 @@ def _contradictions(keys: Mapping[str, Any], context: Context) -> Iterator[Probl
             message = f"It is {json.dumps(keys[path])}, but {tables.FROM_ARGUMENTS[path]} gives {json.dumps(wanted)}."
             yield Problem("contradiction", path, message, True, {path: AUTO})
     total, micro, steps = (keys.get(path) for path in list(tables.FROM_ARGUMENTS)[2::-1])
-    if not context.arguments and all(isinstance(n, int) for n in (total, micro, steps)):
+    if not context.arguments and context.world_size and all(isinstance(n, int) for n in (total, micro, steps)):
         if total != micro * steps * context.world_size:  # type: ignore[operator]
             message = f"It is {total}, but {context.world_size} processes × {steps} × {micro} is not."
             yield Problem("contradiction", "train_batch_size", message, True, {"train_batch_size": AUTO})
@@ -243,7 +243,7 @@ def _dropped(keys: Mapping[str, Any], context: Context, misspelt: set[str]) -> I
 
 def resolve(given: Any, context: Context) -> DeepSpeed:
     is_path = isinstance(given, str | os.PathLike) and len(str(given)) < 300 and "{" not in str(given)
-    result = DeepSpeed(str(given) if is_path else "the DeepSpeed configuration", context.world_size)
+    result = DeepSpeed(str(given) if is_path else "the DeepSpeed configuration", context.world_size or 1)
     try:
         config = reading.read(given)
     except reading.Unreadable as error:

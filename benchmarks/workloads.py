@@ -1,0 +1,120 @@
+"""Pretrained models on made-up rows of 16 to 96 tokens, and a way to see inside a check."""
+
+import contextlib
+import os
+import tempfile
+import time
+from unittest import mock
+
+import numpy as np
+import pyarrow as pa
+import transformers as hf
+from datasets import Dataset
+
+import nbguard
+from nbguard.report import assembly
+
+hf.logging.set_verbosity_error()
+hf.logging.disable_progress_bar()
+NAMES = {
+    "distilbert": "distilbert/distilbert-base-uncased",
+    "t5-small": "google-t5/t5-small",
+    "distilgpt2": "distilbert/distilgpt2",
+}
+
+
+def sequences(lengths, generator, last=None):
+    offsets = np.concatenate([[0], np.cumsum(lengths)])
+    values = generator.integers(1000, 20_000, offsets[-1], dtype="int32")
+    if last is not None:
+        values[offsets[1:] - 1] = last
+    return pa.ListArray.from_arrays(pa.array(offsets, "int32"), values)
+
+
+def rows(count, seed=0, task="distilbert", end=None):
+    generator = np.random.default_rng(seed)
+    ids = sequences(generator.integers(16, 97, count), generator, end)
+    columns = {
+        "input_ids": ids,
+        "attention_mask": pa.ListArray.from_arrays(ids.offsets, np.ones(len(ids.values), "int8")),
+    }
+    if task == "distilbert":
+        columns["labels"] = generator.integers(2, size=count)
+    elif task == "t5-small":
+        columns["labels"] = sequences(generator.integers(6, 18, count), generator, end)
+    else:
+        columns["labels"] = ids
+    return Dataset(pa.table(columns), fingerprint=f"{task}-{count}-{seed}")
+
+
+def trainer(task, train_rows, eval_rows, lora=False, **args):
+    tokenizer = hf.AutoTokenizer.from_pretrained(NAMES[task])
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    args = {
+        "output_dir": "out",
+        "num_train_epochs": 1,
+        "eval_strategy": "epoch",
+        "report_to": "none",
+        "disable_tqdm": True,
+        "dataloader_pin_memory": False,
+    } | args
+    parts = {"processing_class": tokenizer, "data_collator": hf.DataCollatorForSeq2Seq(tokenizer)}
+    parts |= {
+        "train_dataset": rows(train_rows, 0, task, tokenizer.eos_token_id),
+        "eval_dataset": rows(eval_rows, 1, task, tokenizer.eos_token_id),
+    }
+
+    def mean_length(prediction):
+        texts = tokenizer.batch_decode(prediction.predictions.clip(0), skip_special_tokens=True)
+        return {"words": float(np.mean([len(text.split()) for text in texts]))}
+
+    if task == "t5-small":
+        model = hf.AutoModelForSeq2SeqLM.from_pretrained(NAMES[task])
+        args = hf.Seq2SeqTrainingArguments(predict_with_generate=True, generation_max_length=20, **args)
+        return hf.Seq2SeqTrainer(model, args, compute_metrics=mean_length, **parts)
+    if task == "distilgpt2":
+        parts |= {
+            "preprocess_logits_for_metrics": lambda logits, labels: logits.argmax(-1),
+            "compute_metrics": mean_length,
+        }
+        return hf.Trainer(hf.AutoModelForCausalLM.from_pretrained(NAMES[task]), hf.TrainingArguments(**args), **parts)
+    model = hf.AutoModelForSequenceClassification.from_pretrained(NAMES[task])
+    if lora:
+        import peft
+
+        model = peft.get_peft_model(model, peft.LoraConfig(task_type="SEQ_CLS", target_modules=["q_lin", "v_lin"]))
+    parts |= {
+        "data_collator": None,
+        "compute_metrics": lambda p: {"accuracy": float((p.predictions.argmax(-1) == p.label_ids).mean())},
+    }
+    return hf.Trainer(model, hf.TrainingArguments(**args), **parts)
+
+
+def timed(function, *args, **kwargs):
+    started = time.perf_counter()
+    function(*args, **kwargs)
+    return time.perf_counter() - started
+
+
+def check_with_evidence(checked, **options):
+    with mock.patch.object(assembly, "assemble", wraps=assembly.assemble) as assemble:
+        report = nbguard.check(checked, show=False, **options)
+    assert report.verdict == "pass", str(report)
+    return report, assemble.call_args.args[0]
+
+
+@contextlib.contextmanager
+def in_scratch_folder():
+    before = os.getcwd()
+    with tempfile.TemporaryDirectory() as folder:
+        os.chdir(folder)
+        try:
+            yield
+        finally:
+            os.chdir(before)
+
+
+@contextlib.contextmanager
+def quietly():
+    with open(os.devnull, "w") as sink, contextlib.redirect_stdout(sink):
+        yield
