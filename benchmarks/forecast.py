@@ -10,13 +10,13 @@ from nbguard.rehearsal.predictions import byte_count
 
 for task in sys.argv[1:] or workloads.NAMES:
     with workloads.in_scratch_folder():
-        trainer = workloads.trainer(task, 240, 96)
+        trainer = workloads.trainer(task, 128, 64)
         _, evidence = workloads.check_with_evidence(trainer)
         expected, metric, gathered = forecast(evidence), trainer.compute_metrics, []
         trainer.compute_metrics = lambda p, metric=metric, seen=gathered: seen.append(byte_count(tuple(p))) or metric(p)
         with workloads.quietly():
             seconds = workloads.timed(trainer.train)
-        written = sum(path.stat().st_size for path in Path("out/checkpoint-30").iterdir())
+        written = sum(path.stat().st_size for path in Path("out/checkpoint-16").iterdir())
     print(
         f"{task}: duration {expected.seconds:.0f} s for {seconds:.0f} s, {expected.seconds / seconds - 1:+.1%} "
         "(target 25%); "

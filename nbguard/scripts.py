@@ -29,10 +29,11 @@ def _code_cells(path: Path, content: bytes) -> list[str]:
     try:
         notebook = nbformat.reads(json.dumps(json.loads(content)), as_version=4)
         return [cell.source for cell in notebook.cells if cell.cell_type == "code"]
-    except ValueError as error:
+    except (json.JSONDecodeError, UnicodeDecodeError) as error:
         raise UsageError(f"{path} is no notebook, because it is not valid JSON: {clipped(str(error), 120)}.") from None
     except Exception as error:
-        raise UsageError(f"{path} is JSON, but no notebook: {clipped(str(error), 120)}.") from None
+        why = str(error) or "a value has a type that the notebook format does not allow"
+        raise UsageError(f"{path} is JSON, but no notebook: {clipped(why, 120)}.") from None
 
 
 def _notebook(path: Path, content: bytes) -> tuple[Callable[[], Any], dict[str, Any]]:

@@ -63,6 +63,7 @@ def test_a_notebook_is_checked():
         ("run given.ipynb", b'{"cells": [', "not valid JSON"),
         ("run given.ipynb", b"\x89PNG\x00\xff", "not valid JSON"),
         ("run given.ipynb", b"[1]", "no notebook"),
+        ("run given.ipynb", b'{"nbformat": "4"}', "is JSON, but no notebook"),
         ("run given.py --stpes 1", b"", "--stpes"),
         ("deepspeed given.json", b"{,}", "line 1, column 2"),
         ("deepspeed absent.json", None, "no such file"),

@@ -98,8 +98,7 @@ def test_configuration_faults_are_found_and_fixed_on_a_live_trainer():
 
         partitioned = classifier(config(3))
         settings = {"train_batch_size": 1, "zero_optimization": {"stage": 3}}
-        with deepspeed.zero.Init(config_dict_or_path=settings, dtype=torch.float32):
-            partitioned.model = partitioned.model_wrapped = tiny.bert()
+        deepspeed.zero.Init(module=partitioned.model, config_dict_or_path=settings, dtype=torch.float32)
         report = tiny.check(partitioned, ranks=2)
         assert report.verdict == "incomplete", str(report)
         assert "torchrun --nproc_per_node 2" in " ".join(report.not_checked)
