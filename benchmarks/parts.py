@@ -1,5 +1,7 @@
 """Patched decoding, the placement view of a 70B model, and finding a ZeRO-3 hang, each as a ratio."""
 
+import contextlib
+import io
 import os
 import subprocess
 import sys
@@ -30,7 +32,8 @@ def decoding():
             tokenizer.batch_decode(np.where(ids == -100, tokenizer.pad_token_id, ids), skip_special_tokens=True)
             corrected.append(time.perf_counter() - started)
             nbguard.patch("decode")
-            patched.append(workloads.timed(tokenizer.batch_decode, ids, skip_special_tokens=True))
+            with contextlib.redirect_stderr(io.StringIO()):
+                patched.append(workloads.timed(tokenizer.batch_decode, ids, skip_special_tokens=True))
             nbguard.unpatch()
         print(f"decode, {name}: {min(patched) / min(corrected):.2f} times the corrected call (target 1.1)")
 

@@ -125,7 +125,7 @@ def _inspect(request: Request, recorder: Recorder) -> Any:
     evidence.tail = request.tail
     evidence.gaps += filter(None, [request.tail.gap])
     evidence.output_problem = setup.output_problem(trainer.args.output_dir)
-    if resume := request.call.resume:
+    if resume := request.call.resume(trainer.train):
         evidence.resume_asked = True
         with recorder.optional("the checkpoint to resume from"):
             tensors = trainer.model.state_dict().items()

@@ -160,3 +160,8 @@ def test_ignore_and_skip():
         "ok",
     )
     skipped.raise_on_fail()
+
+
+def test_a_checkpoint_given_by_position_is_read(notebook):
+    notebook.run("%%trainer_check\ntiny.classifier().train('absent')")
+    assert "resume-checkpoint-unusable" in [finding.code for finding in nbguard.last_report().findings]

@@ -69,7 +69,9 @@ def test_a_scratch_disk_that_cannot_be_written(monkeypatch):
 
 def test_a_large_array_is_locked_and_not_copied():
     table, borrowed = np.zeros(2**22), torch.zeros(2**23).numpy()
-    trainer = tiny.classifier(callbacks=[tiny.callback(on_step_end=lambda *args, **kwargs: table.fill(borrowed[0] + 1))])
+    trainer = tiny.classifier(
+        callbacks=[tiny.callback(on_step_end=lambda *args, **kwargs: table.fill(borrowed[0] + 1))]
+    )
     assert unharmed(trainer).verdict == "incomplete"
     assert table.flags.writeable and borrowed.flags.writeable and not table.any()
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
+import inspect
 import math
 import re
 import time
@@ -55,9 +56,11 @@ class Call:
     args: tuple[Any, ...] = ()
     kwargs: dict[str, Any] = field(default_factory=dict)
 
-    @property
-    def resume(self) -> object:
-        given = self.kwargs.get("resume_from_checkpoint", self.args[0] if self.args else None)
+    def resume(self, train: Callable[..., Any]) -> object:
+        # A subclass's `train` may take something else first.
+        first = next(iter(inspect.signature(train).parameters.values()), None)
+        leads = first is not None and (first.name == "resume_from_checkpoint" or first.kind is first.VAR_POSITIONAL)
+        given = self.kwargs.get("resume_from_checkpoint", self.args[0] if self.args and leads else None)
         return given if given is True or isinstance(given, str | Path) else None
 
 
