@@ -131,6 +131,7 @@ def operands(failure: Failure) -> dict[str, Value]:
         for name in ("args", "kwargs")
         for key, item in values.get(name, Value("")).items.items()
     }
+    nested |= {f"{name}[{key}]": item for name, value in nested.items() for key, item in value.items.items()}
     return {name: value for name, value in (values | nested).items() if value.device and value.shape != ()}
 
 
