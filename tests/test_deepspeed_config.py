@@ -53,6 +53,7 @@ CASES = [
     ({"optimizer": {"type": "AdamW"}}, "deepspeed-setting-dropped", "warn", '"lr": "auto"'),
     ({"bfloat16": {"enabled": True}}, "deepspeed-setting-dropped", "warn", '"bf16"'),
     ({"zero_optimization": {"stage": 3}}, "deepspeed-weights-not-gathered", "warn", "stage3_gather_16bit"),
+    ({"fp16": None}, "deepspeed-wrong-type", "fail", "remove fp16"),
 ]
 
 
@@ -87,7 +88,8 @@ def test_the_batch_arithmetic_is_that_of_the_target_world_size():
         (b"{'a': True}", "Python"),
         (b"[" * 65 + b"]" * 65, "deeper than 64"),
         (b" " * (2**20 + 1), "larger than 1 MB"),
-        (b"[]", "holds a list"),
+        (b"[]", "not an object"),
+        (b"null", "holds null"),
         (b"", "empty"),
         (None, "no such file"),
     ],

@@ -58,7 +58,7 @@ def _parse(text: str) -> dict[str, Any]:
     except ValueError as error:
         raise Unreadable(str(error)) from None
     if not isinstance(config, dict):
-        raise Unreadable(f"it holds a {type(config).__name__}, not an object with keys")
+        raise Unreadable(f"it holds {json.dumps(config)[:30]}, not an object with keys")
     return config
 
 

@@ -140,14 +140,26 @@ def _unknown(path: str, value: Any, keys: Mapping[str, Any]) -> Problem | None:
         return Problem("unused", path, "DeepSpeed does not know this key, and ignores it.", False, {path: None})
     effect = "refuses it" if section else "ignores it without a word"
     message = f"DeepSpeed does not know this key, and {effect}." + (f" Did you mean `{meant[0]}`?" if meant else "")
-    return Problem("unknown", path, message, bool(section), {path: None, **dict.fromkeys(meant, value)})
+    return Problem(
+        "unknown",
+        path,
+        message,
+        bool(section),
+        {path: None, **dict.fromkeys(meant if value is not None else [], value)},
+    )
 
 
 def _wrong_type(path: str, value: Any) -> Problem | None:
     section, _, key = path.rpartition(".")
     if path in tables.SECTIONS and not isinstance(value, dict):
         instead = {"enabled": value} if path.endswith("16") else {"stage": value} if path == ZERO else {}
-        return Problem("type", path, f"It must be an object, not {json.dumps(value)}.", True, {path: instead})
+        return Problem(
+            "type",
+            path,
+            f"It must be an object, not {json.dumps(value)}.",
+            True,
+            {path: None if value is None else instead},
+        )
     if path == f"{ZERO}.stage" and str(value) not in ("0", "1", "2", "3", AUTO):
         return Problem("type", path, f"The stages are 0 to 3, not {json.dumps(value)}.", True, {path: 2})
     if (
