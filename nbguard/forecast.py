@@ -42,9 +42,8 @@ def _per_batch(timed: list[tuple[Batch | None, float]], data: Data | None, is_lo
     if data is None or not data.sampled or any(batch is None for batch, _ in timed):
         return statistics.median(seconds for _, seconds in timed)
     average = statistics.fmean(batch.size for batch in data.sampled)
-    nearest = sorted((abs(batch.size - average), seconds * average / batch.size) for batch, seconds in timed if batch)[
-        :3
-    ]
+    scaled = [(abs(batch.size - average), seconds * average / batch.size) for batch, seconds in timed if batch]
+    nearest = sorted(scaled)[:3]
     return statistics.median(seconds for _, seconds in nearest) + data.seconds_per_batch * (not is_loading_hidden)
 
 
@@ -62,7 +61,7 @@ def forecast(evidence: Evidence) -> Forecast | None:
         timed = [
             (batch, seconds) for batch, seconds in evidence.evaluation.batches if batch and batch.dataset == data.name
         ]
-        evaluation += (_per_batch([*timed], data, has_workers) or 0) * data.batches
+        evaluation += (_per_batch(list(timed), data, has_workers) or 0) * data.batches
     limit = evidence.arguments["save_total_limit"]
     # The new checkpoint is written before the oldest goes, and the best one is kept besides.
     kept = min(run.saves, max(limit, 1 + evidence.arguments["load_best_model_at_end"]) + 1) if limit else run.saves

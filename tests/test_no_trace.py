@@ -364,7 +364,11 @@ def test_what_cannot_be_contained_is_listed():
 
 def test_showing_a_report_draws_no_random_number():
     source = """
-import random, tiny, nbguard
+import random, nbguard
+before = random.getstate()
+str(nbguard.Report("the first use of the renderer"))
+assert random.getstate() == before
+import tiny
 trainer = tiny.classifier()
 before = random.getstate()
 nbguard.check(trainer).to_html()

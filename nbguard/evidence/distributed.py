@@ -55,15 +55,7 @@ class Collective:
     stage: str = ""
     sizes: list[int] = field(default_factory=list)
     module: str = ""
-    place: Place | None = None
-
-    def matches(self, other: Collective) -> bool:
-        return (self.operation, self.stage, self.sizes, self.module) == (
-            other.operation,
-            other.stage,
-            other.sizes,
-            other.module,
-        )
+    place: Place | None = field(default=None, compare=False)  # ranks may get to one collective from different lines
 
 
 @dataclass

@@ -96,7 +96,10 @@ class Repair:
                 f"That was undone, because {objection}." if objection else "A second rehearsal confirmed it."
             )
             self._rejected.pop(code, None)
-            self._rejected.update({code: change}) if objection else self._kept.update({code: (change, target)})
+            if objection:
+                self._rejected[code] = change
+            else:
+                self._kept[code] = change, target
         self._settle(before if objection else after, seconds)
         return not objection
 

@@ -120,12 +120,12 @@ class Weights:
         entry = self._entries.get(id(tensor))
         return None if entry is None else checksum(tensor) != entry.checksum
 
-    def restore(self, verify: bool = True) -> list[str]:
+    def restore(self) -> list[str]:
         with torch.no_grad():
             for entry in self._entries.values():
                 self._put_back(entry)
-            differing = verify and [e for e in self._entries.values() if checksum(e.tensor) != e.checksum]
-        return [f"a tensor of shape {list(entry.tensor.shape)} was changed" for entry in differing or ()]
+            differing = [e for e in self._entries.values() if checksum(e.tensor) != e.checksum]
+        return [f"a tensor of shape {list(entry.tensor.shape)} was changed" for entry in differing]
 
     @staticmethod
     def _put_back(entry: _Entry) -> None:
@@ -142,7 +142,8 @@ class Weights:
                     compat.overwrite(tensor, values)
             entry.backup = None
         if tensor.is_leaf:
-            tensor.requires_grad_(entry.requires_grad) if tensor.requires_grad != entry.requires_grad else None
+            if tensor.requires_grad != entry.requires_grad:
+                tensor.requires_grad_(entry.requires_grad)
             tensor.grad = entry.grad
         for table, saved in zip(compat.tensor_hooks(tensor), entry.hooks):
             if table is not None:

@@ -54,11 +54,13 @@ class Controls:
 
     def _switch(self, patch: patches.Patch) -> Any:
         def on_change(change: dict[str, Any]) -> None:
-            if change["new"] != patch.is_on:
-                patches.apply([patch.name], [self._repair.request.trainer]) if change["new"] else patches.remove(
-                    [patch.name]
-                )
-                self._status.value = html.escape(str(patch))
+            if change["new"] == patch.is_on:
+                return
+            if change["new"]:
+                patches.apply([patch.name], [self._repair.request.trainer])
+            else:
+                patches.remove([patch.name])
+            self._status.value = html.escape(str(patch))
 
         layout = widgets.Layout(width="auto", margin="6px 0 0 14px")
         switch = widgets.Checkbox(patch.is_on, description=f"{patch.name} patch", indent=False, layout=layout)

@@ -89,7 +89,7 @@ class Lockstep(TorchDispatchMode):
         if not self._has_parted:
             self._lane.collectives += 1
             everyone = self._peers.exchange(f"collective-{self._lane.collectives}", mine, self._while_waiting)
-            if all(mine.matches(theirs) for theirs in everyone):
+            if all(mine == theirs for theirs in everyone):
                 return
             self._lane.stuck_at, self._has_parted = mine, True
         raise OutOfStep("the ranks were out of step")

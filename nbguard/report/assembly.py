@@ -43,7 +43,7 @@ def in_progress(evidence: Evidence, current: str, detail: str) -> Report:
     return Report(f"{ACTIVITIES[current]}{f': {detail}' if detail else ''}…", stages=stages, finished=False)
 
 
-def _is_in_run(name: str, evidence: Evidence, options: Options) -> bool:
+def _is_in_run(name: str, evidence: Evidence) -> bool:
     """Whether the real run gets to this stage. Before the schedule is known, the arguments tell."""
     run, arguments = evidence.run, evidence.arguments
     if not arguments or name in evidence.reached:
@@ -56,7 +56,7 @@ def _is_in_run(name: str, evidence: Evidence, options: Options) -> bool:
     return bool((in_run | {"resume": saves and not arguments["save_only_model"]}).get(name, True))
 
 
-def _stage(name: str, evidence: Evidence, options: Options, findings: list[Finding], stopped: str) -> Stage:
+def _stage(name: str, evidence: Evidence, findings: list[Finding], stopped: str) -> Stage:
     severities = {finding.severity for finding in findings if finding.stage == name}
     required = name in LOOP or (name == "ranks" and evidence.ranks.count > 1)
     if "fail" in severities:
@@ -67,7 +67,7 @@ def _stage(name: str, evidence: Evidence, options: Options, findings: list[Findi
         return Stage(name, "warn" if "warn" in severities else "ok")
     if name == "ranks" and evidence.ranks.count == 1:
         return Stage(name, "not checked", "add `--ranks N` if the run will use several processes")
-    if name != "ranks" and not _is_in_run(name, evidence, options):
+    if name != "ranks" and not _is_in_run(name, evidence):
         return Stage(name, "not in this run")
     return Stage(name, "not checked", stopped or "a stage before it failed or was left out", required)
 
@@ -170,7 +170,7 @@ def assemble(evidence: Evidence, options: Options, stopped: str, secrets: Iterab
     findings = [finding for finding in judgement.findings if finding.code not in options.ignore]
     findings.sort(key=lambda finding: (SEVERITIES.index(finding.severity), STAGES.index(finding.stage)))
     report = Report(findings=findings, panels=panels.all_of(evidence), ran=list(_ran(evidence)))
-    report.stages = [_stage(name, evidence, options, findings, stopped) for name in STAGES]
+    report.stages = [_stage(name, evidence, findings, stopped) for name in STAGES]
     report.not_checked = list(_not_checked(evidence, report.stages))
     if ignored := sorted({finding.code for finding in judgement.findings} & set(options.ignore)):
         report.not_checked.append(f"found, but silenced with `--ignore`: {listing(ignored, 9)}")

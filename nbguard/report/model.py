@@ -21,7 +21,6 @@ class Place:
     line: int
     source: str
 
-    @python_random_kept()
     def __str__(self) -> str:
         return f"{self.file}, line {self.line}"
 
@@ -149,6 +148,7 @@ class Report:
 
         return markdown(self)
 
+    @python_random_kept()
     def __str__(self) -> str:
         from nbguard.report.text import plain
 

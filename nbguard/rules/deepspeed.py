@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from typing import Any
 
 from nbguard.evidence import Evidence
-from nbguard.evidence.distributed import Problem
 from nbguard.evidence.failures import Failure, Value
 from nbguard.inspection.deepspeed.resolving import corrected
 from nbguard.report.model import Finding, Remedy, Severity
@@ -20,8 +19,7 @@ def _while_starting(failure: Failure) -> bool:
     return failure.batch is None and any("deepspeed" in f"{frame.module} {frame.function}" for frame in failure.frames)
 
 
-def _json(problems: list[Problem]) -> str:
-    changes = {path: value for problem in problems for path, value in problem.correction.items()}
+def _json(changes: dict[str, Any]) -> str:
     removals = [f"# remove {path}" for path, value in changes.items() if value is None]
     additions = corrected({}, {path: value for path, value in changes.items() if value is not None})
     return "\n".join([*removals, *[json.dumps(additions, indent=2)] * bool(additions)])
@@ -43,7 +41,7 @@ def _findings(evidence: Evidence, kind: str, title: str, advice: str) -> Iterato
         title.format(keys=quoted(problem.path for problem in problems), name=config.name),
         " ".join(f"`{problem.path}`: {problem.message}" for problem in problems),
         advice,
-        _json(problems),
+        _json(changes),
         remedy=Remedy("correct_deepspeed", {"changes": changes}, all(problem.is_safe for problem in problems)),
     )
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import signal
 from collections import Counter
 from collections.abc import Iterator
@@ -219,24 +220,19 @@ def hung(lane: Lane) -> bool:
     return bool(lane.stack) and not lane.is_done and lane.silent_seconds > STUCK_SECONDS
 
 
+def _patience(evidence: Evidence) -> float:
+    """How long a healthy rank may be silent. Nothing says how slow a model that was timed on a GPU is on the CPU."""
+    if evidence.hardware.used == "cpu":
+        return 3 * max(evidence.reached.get(stage, 0) for stage in ("train", "evaluate", "save"))
+    return 60 if evidence.ranks.backend == "nccl" else math.inf
+
+
 @rule("rank-stuck", "ranks")
 def rank_stuck(evidence: Evidence) -> Iterator[Finding]:
     """The ranks had made no progress for a while when the budget ran out. The finding has every rank's stack."""
-    lanes, slowest = (
-        evidence.ranks.lanes,
-        max(evidence.reached.get(stage, 0) for stage in ("train", "evaluate", "save")),
-    )
+    lanes = evidence.ranks.lanes
     waiting = [lane for lane in lanes if not lane.is_done]
-    if (
-        waiting
-        and all(hung(lane) and lane.silent_seconds > 3 * slowest for lane in waiting)
-        and evidence.hardware.used == "cpu"
-        or (
-            waiting
-            and evidence.ranks.backend == "nccl"
-            and all(hung(lane) and lane.silent_seconds > 60 for lane in waiting)
-        )
-    ):
+    if waiting and all(hung(lane) and lane.silent_seconds > _patience(evidence) for lane in waiting):
         found = finding(
             "warn",
             f"The ranks made no progress for {waiting[0].silent_seconds:.0f} s, and were stopped.",
