@@ -8,6 +8,7 @@ import os
 import platform
 import sys
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -332,6 +333,11 @@ def attach_to_process(trainer: Any, use_cpu: bool) -> None:
 def generation_arguments(trainer: Any) -> dict[str, Any]:
     """What a `Seq2SeqTrainer` passes to `generate` in the evaluation under way."""
     return dict(vars(trainer).get("_gen_kwargs", {}))
+
+
+def checkpoint_folder(trainer: Any) -> Path:
+    """Where a save at the current step goes."""
+    return Path(trainer.args.output_dir, f"checkpoint-{trainer.state.global_step}")
 
 
 def save_checkpoint(trainer: Any) -> None:

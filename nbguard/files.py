@@ -10,7 +10,7 @@ from nbguard.evidence import Evidence
 from nbguard.inspection.checkpoint import read_for_resuming
 from nbguard.inspection.deepspeed.resolving import Context, resolve
 from nbguard.report import panels
-from nbguard.report.model import Panel, Report, Stage
+from nbguard.report.model import SEVERITIES, Panel, Report, Stage
 from nbguard.report.redaction import redacted
 from nbguard.report.words import count, size
 
@@ -18,7 +18,7 @@ from nbguard.report.words import count, size
 def _report(evidence: Evidence, stages: dict[str, tuple[str, ...]], all_is_well: str) -> Report:
     """`stages` names the finding codes, or their beginnings, that belong to each."""
     judgement = rules.judge(evidence)
-    findings = sorted(judgement.findings, key=lambda finding: ("fail", "warn", "info").index(finding.severity))
+    findings = sorted(judgement.findings, key=lambda finding: SEVERITIES.index(finding.severity))
     report = Report(findings=findings, not_checked=judgement.broken_rules, gaps=bool(judgement.broken_rules))
     for name, codes in stages.items():
         severities = {finding.severity for finding in findings if finding.code.startswith(codes)}
@@ -47,7 +47,7 @@ def check_checkpoint(path: Path) -> Report:
         folder = read_for_resuming(path, "", {})
     except OSError as error:
         raise UsageError(f"{error.filename or path} cannot be read: {str(error.strerror).lower()}.") from None
-    stages = {
+    stages: dict[str, tuple[str, ...]] = {
         "load": ("folder-cannot-be-loaded",),
         "decode": ("folder-has-no-vocabulary",),
         "resume": ("folder-cannot-be-resumed",),
@@ -55,7 +55,7 @@ def check_checkpoint(path: Path) -> Report:
     can = (
         "loaded" + ", and decoded with" * folder.has_vocabulary + ", and resumed from" * (not folder.missing_for_resume)
     )
-    report = _report(Evidence(folder=folder), dict(stages), f"{path} can be {can}.")
+    report = _report(Evidence(folder=folder), stages, f"{path} can be {can}.")
     for stage, applies in zip(report.stages[1:], (folder.has_vocabulary, not folder.missing_for_resume)):
         stage.status = (
             "not checked" if stage.status == "ok" and (not applies or report.verdict == "fail") else stage.status

@@ -6,7 +6,6 @@ import functools
 import json
 import sys
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -79,7 +78,7 @@ class GuardedMetric:
         trainer, self.failed_input = self._trainer, given
         message = "nbguard: compute_metrics raised. Its input is kept in trainer.compute_metrics.failed_input."
         if trainer.is_in_train and trainer.state.global_step:
-            folder = Path(trainer.args.output_dir, f"checkpoint-{trainer.state.global_step}")
+            folder = compat.checkpoint_folder(trainer)
             try:
                 compat.save_checkpoint(trainer)
                 message += f" The run so far is saved in {folder}."

@@ -12,6 +12,7 @@ from typing import Any
 
 from transformers import DefaultFlowCallback, Trainer
 
+from nbguard import compat
 from nbguard.inspection.checkpoint import checkpoints_in, read_checkpoint
 from nbguard.isolation.tensors import byte_count
 from nbguard.patching import passing_on
@@ -57,7 +58,7 @@ class Saving:
         return needed <= scratch.free_bytes()
 
     def save_checkpoint(self, real: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
-        folder = Path(self._trainer.args.output_dir, f"checkpoint-{self._trainer.state.global_step}")
+        folder = compat.checkpoint_folder(self._trainer)
         if self._save(lambda: passing_on(real, *args, **kwargs), folder, "saving a checkpoint"):
             self.last = folder
 
@@ -100,7 +101,7 @@ class Saving:
 
     def stand_in_for_save(self) -> None:
         """A callback may look for the checkpoint of a save that was not repeated."""
-        folder = Path(self._trainer.args.output_dir, f"checkpoint-{self._trainer.state.global_step}")
+        folder = compat.checkpoint_folder(self._trainer)
         if self.last is not None and self.last.is_dir() and not folder.exists():
             with contextlib.suppress(OSError):
                 shutil.copytree(self.last, folder, copy_function=os.link)

@@ -10,12 +10,11 @@ from nbguard.evidence.failures import Failure
 from nbguard.forecast import forecast
 from nbguard.options import STAGES, Options
 from nbguard.report import panels
-from nbguard.report.model import Finding, Report, Stage, Status
+from nbguard.report.model import SEVERITIES, Finding, Report, Stage, Status
 from nbguard.report.redaction import redacted
 from nbguard.report.words import count, duration, listing, size
 from nbguard.rules.phrases import step_of
 
-SEVERITIES = ("fail", "warn", "info")
 LOOP = ("train", "evaluate", "metrics", "save", "finish")
 ACTIVITIES = {
     "setup": "Reading the Trainer",

@@ -9,6 +9,7 @@ from nbguard.errors import CheckFailed, UsageError
 from nbguard.patching import python_random_kept
 
 SCHEMA = 1
+SEVERITIES = ("fail", "warn", "info")  # in the order in which findings are shown
 
 Severity = Literal["info", "warn", "fail"]
 Status = Literal["waiting", "running", "ok", "warn", "fail", "not checked", "not in this run"]
